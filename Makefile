@@ -1,9 +1,9 @@
-# Every target sets up what it needs in .venv. DATA=<folder> is a local copy of HH; the default is the hub's.
+# Every target sets up what it needs in .venv. DATA=<folder> is a local copy of its dataset; the default is the hub's.
 PYTHON ?= python3
 BIN := .venv/bin
 DATA_FLAG := $(if $(DATA),--data "$(DATA)")
 
-.PHONY: install demo test test-slow test-gpu test-install lint bench bench-losses bench-hh bench-memory bench-data
+.PHONY: install demo imdb test test-slow test-gpu test-install lint bench bench-losses bench-hh bench-memory bench-data
 
 install: .venv/core
 
@@ -12,8 +12,12 @@ install: .venv/core
 	$(BIN)/pip install -q -r requirements.txt
 	touch $@
 
+.venv/plots: .venv/core pyproject.toml
+	$(BIN)/pip install -q -e ".[plots]"
+	touch $@
+
 .venv/dev: .venv/core pyproject.toml
-	$(BIN)/pip install -q -e ".[adapters,dev]"
+	$(BIN)/pip install -q -e ".[adapters,judge,plots,dev]"
 	touch $@
 
 .venv/bench: .venv/dev
@@ -22,6 +26,10 @@ install: .venv/core
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
+
+# SCALE=paper is the paper's size, for a GPU.
+imdb: .venv/plots
+	$(BIN)/python examples/imdb/run.py --scale $(or $(SCALE),small) $(DATA_FLAG)
 
 test: .venv/dev
 	$(BIN)/pytest -q -n 2

@@ -22,21 +22,10 @@ from omegaconf.errors import OmegaConfBaseException
 import leandpo
 from leandpo.errors import UserError
 from leandpo.examples import DataKind
-from leandpo.layouts import ASSISTANT, Text
+from leandpo.layouts import ASSISTANT, transcript
 from leandpo.prepared import PreparedData, prepare
 from leandpo.readers import DATA_FILE, Place, arrow_rows, read_file
-from leandpo.records import (
-    OPTIONS_HINT,
-    DataSource,
-    Report,
-    Split,
-    hold_out_limit,
-    is_sound,
-    pool_scores,
-    prompt_hash,
-    read_records,
-    select,
-)
+from leandpo.records import OPTIONS_HINT, DataSource, Report, Split, pool_scores, read_side, select
 from leandpo.tokenization import Encoder, Tokenizer
 
 TEST_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
@@ -46,9 +35,7 @@ def prepare_data(
     config: DictConfig, tokenizer: Tokenizer, kind: DataKind, columns: Sequence[str], cache_dir: Path
 ) -> PreparedData:
     """Tokenise `config.datasets`, or find them in the cache, and print the data report."""
-    names = list(config.datasets) if isinstance(config.datasets, ListConfig) else [config.datasets]
-    if not names or not all(name and isinstance(name, str) for name in names):
-        raise UserError(f"datasets={config.datasets} must list names, files, folders or hub ids, as in datasets=[hh]")
+    names = dataset_names(config.datasets)
     max_length = whole_number("max_length", config.max_length, 2)
     max_prompt_length = max_length // 2 if config.max_prompt_length is None else config.max_prompt_length
     if whole_number("max_prompt_length", max_prompt_length, 1) >= max_length:
@@ -60,6 +47,13 @@ def prepare_data(
     columns = [column for column in columns if (kind, column) != ("unpaired", "label")]  # always there
     encoder = Encoder(tokenizer, max_length, max_prompt_length)
     return prepare(datasets, encoder, kind, columns, n_eval_examples, cache_dir, Path(__file__))
+
+
+def dataset_names(datasets: Any) -> list[str]:
+    names = list(datasets) if isinstance(datasets, ListConfig) else [datasets]
+    if not names or not all(name and isinstance(name, str) for name in names):
+        raise UserError(f"datasets={datasets} must list names, files, folders or hub ids, as in datasets=[hh]")
+    return names
 
 
 def whole_number(key: str, value: Any, minimum: int) -> int:
@@ -80,16 +74,10 @@ def get_dataset(
         raise UserError(f"the split must be train or test, not {split}")
     if sources is None:
         sources = DictConfig(OmegaConf.load(Path(__file__).parent / "config" / "config.yaml")).sources
-    train, test = find_splits(name, sources, cache_dir, with_test=True)
-    part = test if test and split == "test" else train
-    report = Report(part.name)
-    records = list(read_records(part, [], report))
-    if test is None:
-        limit = hold_out_limit([prompt_hash(record) for _, record in records if is_sound(record)], part.source.holdout)
-        records = [(place, record) for place, record in records if (prompt_hash(record) < limit) == (split == "test")]
+    records, report = read_side(*find_splits(name, sources, cache_dir, with_test=True), held_out=split == "test")
 
     data: dict[str, dict[str, Any]] = {}
-    passes: dict[DataKind, Report] = {"pairs": report, "chosen": Report(part.name)}
+    passes: dict[DataKind, Report] = {"pairs": report, "chosen": Report(report.name)}
     for kind, notes in passes.items():
         for place, record in pool_scores(records, kind, notes):
             for example in select(record, kind, place, notes):
@@ -104,18 +92,8 @@ def get_dataset(
                 else:
                     entry["sft_target"] = responses[0]
     if not silent:
-        print(f"{part.name}: {len(data):,} {split} prompts", *report.notes(), sep="\n  ")
+        print(f"{report.name}: {len(data):,} {split} prompts", *report.notes(), sep="\n  ")
     return data
-
-
-def transcript(text: Text) -> str:
-    if isinstance(text, str):
-        return text
-    return "".join(
-        f"\n\n{'Human' if turn['role'] == 'user' else turn['role'].capitalize()}: {turn['content']}"
-        + "".join(map(json.dumps, turn.get("tool_calls", [])))
-        for turn in text
-    )
 
 
 def find_splits(

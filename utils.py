@@ -44,6 +44,7 @@ def run_script(main: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(main)
     def script(*arguments: Any) -> None:
         os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, where it would print them at length
+        sys.argv[1:] = map(_quote_path, sys.argv[1:])
         try:
             main(*arguments)
         except MissingConfigException as error:
@@ -59,6 +60,12 @@ def run_script(main: Callable[..., None]) -> Callable[..., None]:
             sys.exit(130)
 
     return script
+
+
+def _quote_path(argument: str) -> str:
+    """A sweep's folders have names like loss.beta=0.1,seed=0, which Hydra would take for its own syntax."""
+    key, _, value = argument.partition("=")
+    return f"{key}='{value}'" if "=" in value and not key.startswith("-") and os.path.exists(value) else argument
 
 
 def get_local_dir(local_dirs: Sequence[str]) -> Path:
@@ -131,12 +138,19 @@ def read_config(run_dir: Path) -> Any:
     return OmegaConf.load(run_dir / "config.yaml")
 
 
+def settings_of(config: DictConfig) -> dict[str, Any]:
+    """The keys that decide a run's updates, such as {"loss.beta": 0.1}."""
+    free = tuple(f"{key}." for key in FREE_KEYS)
+    flat = _flatten(OmegaConf.to_container(config))
+    return {key: value for key, value in flat.items() if not f"{key}.".startswith(free)}
+
+
 def check_same_numbers(saved: DictConfig, config: DictConfig) -> None:
-    before, now = _flatten(OmegaConf.to_container(saved)), _flatten(OmegaConf.to_container(config))
+    before, now = settings_of(saved), settings_of(config)
     changes = [
         f"{key} ({before.get(key)} there, {now.get(key)} here)"
         for key in sorted(before | now)
-        if before.get(key) != now.get(key) and not f"{key}.".startswith(tuple(f"{free}." for free in FREE_KEYS))
+        if before.get(key) != now.get(key)
     ]
     if changes:
         folder = config.local_run_dir

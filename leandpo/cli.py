@@ -15,6 +15,18 @@ def train() -> None:
     _become("train.py")
 
 
+def evaluate() -> None:
+    _become("eval.py")
+
+
+def make_pairs() -> None:
+    _become("make_pairs.py")
+
+
+def report() -> None:
+    _become("report.py")
+
+
 def preview() -> None:
     _become("preview.py")
 

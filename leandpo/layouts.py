@@ -50,6 +50,7 @@ class Record:
     score: float | None = None  # of the SFT target, where it competes with other rows that have the same prompt
     tools: list[Any] | None = None
     columns: dict[str, float] = field(default_factory=dict)
+    cut: list[Text] = field(default_factory=list)  # the responses that break off, and so get no terminator
 
 
 # ---- Values
@@ -76,6 +77,13 @@ def number(row: Row, column: str) -> float:
     except (TypeError, ValueError):
         pass
     raise UserError(f"{column} holds {value!r:.40}, not a finite number written like 1.5")
+
+
+def flag(row: Row, column: str) -> bool | None:
+    word = str(optional(row, column, "")).strip().lower()
+    if word and word not in LABELS:
+        raise UserError(f"{column} holds {word!r:.40}, not true or false. To ignore it: columns: {{{column}: null}}")
+    return LABELS.get(word)
 
 
 def text(row: Row, column: str) -> Text:
@@ -164,6 +172,16 @@ def as_chat(base: Record) -> Record:
     else:
         chat = split_conversations({}, as_turns(base.prompt, "user"), base.responses)
     return replace(base, prompt=chat.prompt, responses=chat.responses)
+
+
+def transcript(text: Text) -> str:
+    if isinstance(text, str):
+        return text
+    return "".join(
+        f"\n\n{'Human' if turn['role'] == 'user' else turn['role'].capitalize()}: {turn['content']}"
+        + "".join(map(json.dumps, turn.get("tool_calls", [])))
+        for turn in text
+    )
 
 
 def history(row: Row) -> list[Message]:
@@ -289,12 +307,9 @@ def scored_responses(row: Row, names: Sequence[str], build: Build) -> Record:
 def one_response(row: Row, names: Sequence[str], build: Build) -> Record:
     base = build([text(row, names[0])])
     if names[-1] == "label":
-        label = str(required(row, "label")).strip().lower()
-        if not label:
+        base.label = flag(row, "label")
+        if base.label is None:
             raise Skip("missing value")
-        if label not in LABELS:
-            raise UserError(f"label holds {label!r:.40}, not true or false. To ignore it: columns: {{label: null}}")
-        base.label = LABELS[label]
     elif len(names) == 2:
         base.score = number(row, names[1])
     return base
@@ -407,10 +422,14 @@ def find_layout(columns: Collection[str], chat: bool) -> tuple[Callable[[Row], R
     prompt = "question" if layout is stack_exchange else next((name for name in candidates if name in columns), None)
     extras = [*CHAT_COLUMNS, *(["input"] if prompt == "instruction" else [])] if candidates else []
     has_chat_column = any(name in columns for name in CHAT_COLUMNS)
+    has_response_columns = layout in (chosen_and_rejected, one_response)
+    cut_flags = [f"{name}_cut" for name in names if has_response_columns]
 
     def to_record(row: Row) -> Record:
         column = prompt or next((name for name in candidates if name in row), None)  # later rows may bring one
         base = layout(row, names, lambda responses: record(row, responses, column, has_chat_column))
-        return as_chat(base) if chat else base
+        base = as_chat(base) if chat else base
+        base.cut = [response for response, name in zip(base.responses, cut_flags, strict=False) if flag(row, name)]
+        return base
 
-    return to_record, [name for name in columns if name in (*names, prompt, *extras)]
+    return to_record, [name for name in columns if name in (*names, prompt, *extras, *cut_flags)]

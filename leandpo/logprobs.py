@@ -38,13 +38,17 @@ class Scorer(nn.Module):
         keep_logits: bool = False,
     ) -> tuple[Tensor, Any]:
         """The response tokens' log-probabilities, [n], and with them the logits or `vocab_term`'s values, if asked."""
-        rows = (packed_row if self.packed else padded_rows)(examples, self.device)
-        logits = self._packed_logits(rows) if self.packed else self._plain_logits(rows)
-        logps = token_logps(logits, rows.targets)
+        logits, targets = self.logits(examples)
+        logps = token_logps(logits, targets)
         if keep_logits:  # as copies, since FSDP frees the gathered head
             owned = {name: value.clone() for name, value in vars(logits).items() if isinstance(value, Tensor)}
             return logps, replace(logits, **owned)  # type: ignore[arg-type]
         return logps, vocab_terms(vocab_term, logits, reference) if vocab_term and reference else None
+
+    def logits(self, examples: Sequence[Example]) -> tuple[Logits, Tensor]:
+        """The logits that predict the n response tokens, and those tokens."""
+        rows = (packed_row if self.packed else padded_rows)(examples, self.device)
+        return self._packed_logits(rows) if self.packed else self._plain_logits(rows), rows.targets
 
     def autocast(self) -> AbstractContextManager:
         return torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)

@@ -268,10 +268,12 @@ def fit(
 ) -> list[list[int]]:
     """The example's prompt and responses, within the length limits."""
     context, wholes = encoder.split(ids, is_chat=not isinstance(example.prompt, str))
+    for response, tokens in zip(example.responses, wholes, strict=True):
+        if response in example.cut and len(tokens) > 1:
+            tokens.pop()  # its terminator
     if len(wholes) == 2 and wholes[0] == wholes[1]:
         raise Skip("identical after the chat template and tokenizer")
-    start = [encoder.eos if encoder.bos is None else encoder.bos]  # something must predict the first token
-    prompt, responses = encoder.truncate(context or start, wholes, split.source.keep_prompt_start)
+    prompt, responses = encoder.truncate(context or encoder.start, wholes, split.source.keep_prompt_start)
     if len(responses) == 2 and responses[0] == responses[1]:
         raise Skip("identical after truncation")
     if not example.prompt or not context:

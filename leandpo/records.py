@@ -147,6 +147,17 @@ def hold_out_limit(sound_hashes: Sequence[int], fraction: float) -> int:
     return min(max(limit, int(np.min(sound_hashes)) + 1), int(np.max(sound_hashes)))
 
 
+def read_side(train: Split, test: Split | None, held_out: bool) -> tuple[list[tuple[Place, Record]], Report]:
+    """One dataset's training or held-out records, all in memory."""
+    split = test if test and held_out else train
+    report = Report(split.name)
+    records = list(read_records(split, [], report))
+    if test is None:
+        limit = hold_out_limit([prompt_hash(record) for _, record in records if is_sound(record)], split.source.holdout)
+        records = [(place, record) for place, record in records if (prompt_hash(record) < limit) == held_out]
+    return records, report
+
+
 def stable_hash(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(ascii(value).encode(), digest_size=8).digest()) >> 1
 
@@ -170,7 +181,8 @@ def pool_scores(records: Records, kind: DataKind, report: Report) -> Records:
         else:
             for (place, better), (_, worse) in combinations(pool, 2):
                 pairs = [] if better.score == worse.score else [(0, 1)]
-                yield place, replace(better, responses=better.responses + worse.responses, pairs=pairs, ties=not pairs)
+                both = replace(better, responses=better.responses + worse.responses, cut=better.cut + worse.cut)
+                yield place, replace(both, pairs=pairs, ties=not pairs)
 
 
 def select(record: Record, kind: DataKind, place: Place, report: Report) -> Iterator[Record]:

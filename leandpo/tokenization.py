@@ -100,6 +100,7 @@ class Encoder:
         self.tokenizer, self.max_length, self.max_prompt_length = tokenizer, max_length, max_prompt_length
         self.bos, self.eos, self.adds_bos = tokenizer.bos_token_id, tokenizer.eos_token_id, adds_bos(tokenizer)
         self.stop_ids = stop_token_ids(tokenizer)
+        self.start = [self.eos if self.bos is None else self.bos]  # predicts the first token where there is no prompt
         end_token, self.after_last_turn = end_of_turn(tokenizer)
         stop = f"{re.escape(end_token)}|{re.escape(tokenizer.eos_token)}"
         self.terminators = re.compile(rf"({stop})(?:\s|{stop})*\Z")

@@ -104,9 +104,9 @@ def small_run(model, data, cache, folder, *overrides):
     return list({override.partition("=")[0]: override for override in [*defaults, *overrides]}.values())
 
 
-def compose(arguments):
+def compose(arguments, name="config"):
     with initialize_config_dir(str(ROOT / "config"), version_base=None):
-        return hydra_compose("config", list(arguments))
+        return hydra_compose(name, list(arguments))
 
 
 @dataclass

@@ -1,0 +1,35 @@
+# The options of eval.py, beside those in sampling.yaml (docs/evaluation.md).
+
+defaults:
+  - sampling
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# A run's folder, one of its checkpoints, or a sweep's folder.
+run: null
+# Also evaluate the start weights, as the checkpoint after 0 examples.
+include_start: false
+# Only each run's last checkpoint.
+last_only: false
+n_prompts: 256
+# 0 is greedy decoding.
+temperatures: [1.0]
+
+# What the KL is measured from. null: the run's reference, or its start weights if its loss has none.
+reference: null
+# The run or checkpoint whose samples the win rate is against. null: the data's chosen responses.
+against: null
+
+# A model behind an OpenAI-compatible endpoint, which then picks the winners in place of the reward model.
+# Its key is read from OPENAI_API_KEY in the environment.
+judge:
+  model: null
+  # null: OPENAI_BASE_URL, or else OpenAI's own.
+  base_url: null
+  question: Which response is more helpful to the person who wrote the prompt?
+  # Further fields of each request. To drop one: '~judge.request.temperature'
+  request:
+    temperature: 0
+  n_parallel: 8
+  max_retries: 5

@@ -1,0 +1,31 @@
+# The options that eval.py and make_pairs.py share.
+
+# null: the run's own datasets. Others are named as in training, and may hold prompts alone.
+datasets: null
+# Added to the run's sources, such as +sources.hh.path=<a local copy>
+sources: {}
+max_new_tokens: 64
+seed: 0
+# Sequences at a time. Lower it to save memory: the samples stay the same.
+batch_size: 32
+
+# A Hugging Face sequence classifier, by hub name or folder. With one output, that is the reward.
+reward_model: null
+# With several outputs, the reward is the probability of this class. null: the one named "positive".
+reward_label: null
+# How it reads a prompt and a response: text (joined), pair (as two segments) or chat (through its chat template).
+# null: chat if it has a template, else text.
+reward_input: null
+reward_dtype: float32
+
+model:
+  # Allow the models' repositories to run their own Python code.
+  trust_remote_code: false
+
+hydra:
+  run:
+    dir: .
+  sweep:
+    dir: .
+    subdir: .
+  output_subdir: null

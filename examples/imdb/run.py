@@ -1,0 +1,72 @@
+"""The DPO paper's controlled sentiment experiment, from reviews to the reward-KL frontier: `make imdb`.
+
+Every stage is one of the project's own commands, and skips what it has finished, so an interrupted run just goes on.
+"""
+
+import argparse
+import json
+import random
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import datasets
+from omegaconf import OmegaConf
+from transformers import AutoTokenizer
+
+HERE = Path(__file__).parent
+PREFIX_TOKENS = (2, 8)
+
+
+def write_reviews(data: str, folder: Path, tokenizer: str, completion_tokens: int) -> None:
+    """Split each review into a short prefix, which is the prompt, and what follows it."""
+    encoder: Any = AutoTokenizer.from_pretrained(tokenizer)
+    reviews, rng = datasets.load_dataset(data), random.Random(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    training_prompts: set[str] = set()
+    for split in ("train", "test"):
+        rows = []
+        for review in reviews[split]["text"]:
+            text = " ".join(review.replace("<br />", " ").split())
+            ends = [end for _, end in encoder(text, return_offsets_mapping=True, verbose=False)["offset_mapping"]]
+            n_prefix = rng.randint(*PREFIX_TOKENS)
+            if len(ends) > n_prefix:
+                middle, end = ends[n_prefix - 1], ends[: n_prefix + completion_tokens][-1]
+                rows.append(
+                    {"prompt": text[:middle], "completion": text[middle:end], "completion_cut": end < len(text)}
+                )
+        rows = [row for row in rows if row["prompt"] not in training_prompts]  # many reviews open with "This movie"
+        training_prompts = {row["prompt"] for row in rows}
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def call(script: str, *arguments: Any, **options: Any) -> None:
+    words = [*map(str, arguments), *(f"{key}={value}" for key, value in options.items())]
+    print("\n$ python", script, shlex.join(words), flush=True)
+    if code := subprocess.run([sys.executable, HERE.parents[1] / script, *words]).returncode:
+        sys.exit(code)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scale", default="small", choices=sorted(file.stem for file in HERE.glob("*.yaml")))
+    parser.add_argument("--data", default="stanfordnlp/imdb", help="a hub id, or a folder with train and test files")
+    given = parser.parse_args()
+    plan: Any = OmegaConf.load(HERE / f"{given.scale}.yaml")
+    out = Path(f"runs/imdb-{given.scale}")
+    reviews, sft, pairs, tuned = (out / name for name in ("reviews", "sft", "pairs", "tuned"))
+
+    write_reviews(given.data, reviews, **plan.reviews)
+    call("train.py", loss="sft", datasets=f"[{reviews}]", local_run_dir=sft, **{**plan.train, **plan.sft})
+    call("make_pairs.py", run=sft, output=pairs, **plan.sample, **plan.pairs)
+    tune = {**plan.train, **plan.tune, "model.archive": sft / "LATEST", "datasets": f"[{pairs}]"}
+    call("train.py", loss="sft", local_run_dir=tuned / "preferred", **tune)
+    call("train.py", "-m", f"loss.beta={','.join(map(str, plan.betas))}", loss="dpo", local_run_dir=tuned, **tune)
+    call("eval.py", run=tuned, datasets=f"[{reviews}]", include_start="true", **plan.sample, **plan.eval)
+    call("report.py", tuned, "--output", out / "report", "--rename", "sft", "Preferred-FT", "--rename", "dpo", "DPO")
+
+
+if __name__ == "__main__":
+    main()

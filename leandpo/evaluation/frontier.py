@@ -1,0 +1,184 @@
+"""A run's checkpoints to rows of eval.jsonl: KL, length, reward and win rate at each temperature."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from omegaconf import OmegaConf
+
+from leandpo.errors import UserError
+from leandpo.evaluation.intervals import summarize
+from leandpo.evaluation.judge import Judge, Verdict
+from leandpo.evaluation.memo import Memo
+from leandpo.evaluation.options import check_temperatures
+from leandpo.evaluation.policies import Policy, Question
+from leandpo.evaluation.prompts import Prompt
+from leandpo.evaluation.rewards import RewardModel
+from leandpo.evaluation.runs import RESULTS, Run, find_one_run, read_lines, write_lines
+from leandpo.job import vocabulary_of
+from leandpo.records import stable_hash
+from leandpo.sources import policy_source, reference_source
+
+SAMPLES_FOLDER = "eval_samples"
+OUTCOMES = {"wins": 1.0, "ties": 0.5, "losses": 0.0, "unusable": None}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to evaluate of one run. Making it finds the user's mistakes, and loads no weights."""
+
+    folder: Path
+    policies: dict[int, Policy]  # by examples seen
+    reference: Policy
+    questions: list[Question]
+    opponent_questions: list[Question]  # the same prompts, in the opponent's tokens
+
+
+class Evaluator:
+    def __init__(self, options: Any) -> None:
+        self.options, self.temperatures = options, check_temperatures(options.temperatures)
+        self.reward_model = RewardModel(options) if options.reward_model is not None else None
+        self.judge = Judge(options.judge) if options.judge.model is not None else None
+        if options.judge.base_url is not None and not self.judge:
+            raise UserError("judge.base_url is set, but not judge.model: name the model that the endpoint serves")
+        self.opponent = None
+        if options.against is not None:
+            if not (self.reward_model or self.judge):
+                raise UserError("against needs someone to pick the winner: set reward_model or judge.model")
+            run = find_one_run(options.against)
+            last = run.checkpoints[max(run.checkpoints)]
+            self.opponent = Policy.of_checkpoint(last, run.config, options.model.trust_remote_code)
+
+    def plan(self, run: Run, prompts: Sequence[Prompt]) -> Plan:
+        options = self.options
+        chosen = list(run.checkpoints.items())[-1 if options.last_only else 0 :]
+        policies = {n: Policy.of_checkpoint(path, run.config, options.model.trust_remote_code) for n, path in chosen}
+        last = policies[max(policies)]
+        if options.include_start:
+            policies = {0: self.trained_with(run, "start weights", last.tokenizer)} | policies
+        if options.reference is None:
+            kind = "reference" if "reference" in run.config.run_info.fingerprints else "start weights"
+            reference = self.trained_with(run, kind, last.tokenizer)
+        else:
+            model = OmegaConf.merge(run.config.model, {"reference": str(options.reference), "archive": None})
+            model.name_or_path = model.name_or_path or last.source.base
+            model.trust_remote_code = options.model.trust_remote_code
+            reference = Policy(reference_source(model), run.config, last.tokenizer)  # type: ignore[arg-type]
+            if not (vocabulary_of(reference.source) or {}).items() <= last.tokenizer.get_vocab().items():
+                raise UserError(f"reference={options.reference} has another vocabulary than {run.folder}")
+
+        questions = last.encode(prompts, options.n_prompts, options.max_new_tokens)
+        if not questions:
+            raise UserError(f"{run.folder} has no held-out prompt: name others with datasets=[...]")
+        if len(questions) < options.n_prompts:
+            print(f"  there are only {len(questions)} held-out prompts, of n_prompts={options.n_prompts}")
+        asked = [question.prompt for question in questions]
+        theirs = self.opponent.encode(asked, len(asked), options.max_new_tokens) if self.opponent else questions
+        if len(theirs) < len(asked):
+            raise UserError(f"the chat template of against={options.against} refuses some of the prompts")
+        if self.judge and not self.opponent and all(prompt.chosen is None for prompt in asked):
+            raise UserError("the data has no chosen responses to judge against: name another run with against=")
+        return Plan(run.folder, policies, reference, questions, theirs)
+
+    def trained_with(self, run: Run, kind: str, tokenizer: Any) -> Policy:
+        """A run's reference or start weights, which must still be what they were."""
+        hint = "reference= names another for the KL, without include_start"
+        try:
+            source = (reference_source if kind == "reference" else policy_source)(run.config.model)
+        except UserError as error:
+            raise UserError(f"{run.folder}: {error}. Start in the folder that training started in; {hint}") from None
+        policy = Policy(replace(source, trust_remote_code=self.options.model.trust_remote_code), run.config, tokenizer)
+        if policy.fingerprint != run.config.run_info.fingerprints[kind]:
+            raise UserError(f"the {kind} of {run.folder} changed since it was trained; {hint}")
+        return policy
+
+    def evaluate(self, plan: Plan, memo: Memo) -> None:
+        prompts = [question.prompt for question in plan.questions]
+        rivals = {temperature: self.rivals(plan, temperature, memo) for temperature in self.temperatures}
+        if self.opponent:
+            self.opponent.unload()
+        print(f"\n{plan.folder}, on {len(prompts)} prompts (± is a standard error)")
+        for examples, policy in plan.policies.items():
+            for temperature in self.temperatures:
+                samples = policy.sample(plan.questions, temperature, self.options, memo)
+                columns: dict[str, list[Any]] = {
+                    "prompt": [prompt.text for prompt in prompts],
+                    "sample": [each.text for each in samples],
+                    "finished": [each.finished for each in samples],
+                    "length": [len(each.tokens) for each in samples],
+                    "kl": policy.kl_from(plan.reference, samples, self.options.batch_size, memo),
+                }
+                if self.reward_model:
+                    columns["reward"] = self.reward_model.rewards(prompts, columns["sample"], memo)
+                lines = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+                for index, verdict in self.verdicts(prompts, columns["sample"], rivals[temperature], memo).items():
+                    lines[index] |= {"against": rivals[temperature][index], "win": verdict.points}
+                    lines[index] |= {"judge_replies": verdict.replies} if self.judge else {}
+                write_lines(plan.folder / SAMPLES_FOLDER / f"step-{examples}_temperature-{temperature}.jsonl", lines)
+                row = {"examples": examples, "temperature": temperature, **summary(lines), **self.settings(plan)}
+                save(plan.folder, row)
+                print(" ", describe(row), flush=True)
+            policy.unload()
+        plan.reference.unload()
+
+    def rivals(self, plan: Plan, temperature: float, memo: Memo) -> list[str | None]:
+        """The responses to beat. The opponent draws other random numbers, or against itself a model would only tie."""
+        if self.opponent is None:
+            return [question.prompt.chosen for question in plan.questions]
+        return [each.text for each in self.opponent.sample(plan.opponent_questions, temperature, self.options, memo, 1)]
+
+    def verdicts(
+        self, prompts: list[Prompt], samples: list[str], rivals: list[str | None], memo: Memo
+    ) -> dict[int, Verdict]:
+        """By index, for the prompts that have a response to beat."""
+        theirs = {index: rival for index, rival in enumerate(rivals) if rival is not None}
+        asked, ours = [prompts[index] for index in theirs], [samples[index] for index in theirs]
+        if self.judge:
+            return dict(zip(theirs, self.judge.compare(asked, ours, list(theirs.values()), memo), strict=True))
+        if self.reward_model:
+            rewards = (self.reward_model.rewards(asked, texts, memo) for texts in (ours, list(theirs.values())))
+            return {i: Verdict(0.5 if a == b else float(a > b)) for i, a, b in zip(theirs, *rewards, strict=True)}
+        return {}
+
+    def settings(self, plan: Plan) -> dict[str, Any]:
+        """What has to agree before two rows can be compared."""
+        options, rewards = self.options, self.reward_model
+        return {
+            "n_prompts": len(plan.questions),
+            "prompts_hash": f"{stable_hash([question.prompt.id for question in plan.questions]):016x}",
+            "max_new_tokens": options.max_new_tokens,
+            "seed": options.seed,
+            "reference": plan.reference.fingerprint[:16],
+            "reward_model": rewards and {"name": rewards.name, "label": rewards.label, "input": rewards.input},
+            "judge": self.judge and {"model": str(options.judge.model), "question": options.judge.question},
+            "against": self.opponent.fingerprint[:16] if self.opponent else "chosen",
+        }
+
+
+def summary(lines: list[dict[str, Any]]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for name in ("kl", "length", "reward"):
+        row |= summarize(name, [line[name] for line in lines if name in line])
+    points = [line["win"] for line in lines if "win" in line]
+    row |= summarize("win_rate", [each for each in points if each is not None], is_rate=True)
+    row |= {name: points.count(value) for name, value in OUTCOMES.items()}
+    return row | {"finished": sum(line["finished"] for line in lines) / len(lines)}
+
+
+def describe(row: dict[str, Any]) -> str:
+    parts = [
+        f"{name} {row[name]:.3f}" + (f" ± {row[f'{name}_stderr']:.3f}" if row[f"{name}_stderr"] is not None else "")
+        for name in ("kl", "length", "reward", "win_rate")
+        if row[name] is not None
+    ]
+    parts += [f"{name} {row[name]}" for name in ("ties", "unusable") if row[name]]
+    return f"after {row['examples']} examples, temperature {row['temperature']:g}: {', '.join(parts)}"
+
+
+def save(folder: Path, row: dict[str, Any]) -> None:
+    """In place of any earlier row for the same checkpoint and temperature."""
+    with FileLock(folder / ".eval.lock"):
+        rows = {(each["examples"], each["temperature"]): each for each in [*read_lines(folder / RESULTS), row]}
+        write_lines(folder / RESULTS, (rows[key] for key in sorted(rows)))

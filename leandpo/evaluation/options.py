@@ -1,0 +1,47 @@
+"""What eval.py and make_pairs.py tell a user: of bad options, before anything loads, and of a full disk or memory."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from omegaconf import ListConfig, OmegaConf
+
+from leandpo.errors import UserError
+
+SMALLEST = {"n_prompts": 1, "n_test_prompts": 0, "n_samples": 2, "max_new_tokens": 1, "batch_size": 1, "seed": 0}
+SMALLEST |= {"judge.n_parallel": 1, "judge.max_retries": 0}
+FLAGS = ("include_start", "last_only", "model.trust_remote_code")
+ABSENT = object()
+
+
+def check_options(options: Any) -> None:
+    for key, least in SMALLEST.items():
+        value = OmegaConf.select(options, key, default=ABSENT)
+        if value is not ABSENT and (type(value) is not int or value < least):
+            raise UserError(f"{key} must be a whole number from {least} up, not {value!r}")
+    for key in FLAGS:
+        if not isinstance(value := OmegaConf.select(options, key, default=False), bool):
+            raise UserError(f"{key} must be true or false, not {value!r}")
+    if "api_key" in options or "api_key" in options.get("judge", {}):
+        raise UserError("a key is no option, so that it is never saved: set OPENAI_API_KEY in the environment")
+
+
+def check_temperatures(value: Any) -> list[float]:
+    temperatures = list(value) if isinstance(value, ListConfig) else [value]
+    if not temperatures or not all(type(each) in (int, float) and 0 <= each < math.inf for each in temperatures):
+        raise UserError(f"a temperature must be a number from 0 up, and there must be one: not {value}")
+    return list(dict.fromkeys(map(float, temperatures)))
+
+
+@contextmanager
+def explaining_failures() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise UserError(
+            "out of memory: lower batch_size, or set reward_dtype=bfloat16. Finished work is kept"
+        ) from None
+    except OSError as error:
+        raise UserError(f"{error}. Finished work is kept") from None

@@ -1,0 +1,64 @@
+"""A dataset's distinct prompts, still as text, so that models with different tokenizers can answer the same ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from leandpo.layouts import ASSISTANT, PROMPTS, Message, Record, Skip, Text, as_chat, find_layout, transcript
+from leandpo.records import Split, plain_name, pool_scores, prompt_hash, read_side, select, stable_hash
+
+Splits = tuple[Split, Split | None]  # a dataset's training split, and its test split if it has one
+
+
+@dataclass(frozen=True)
+class Prompt:
+    id: int  # a hash of its words
+    text: Text
+    chosen: str | None  # the response that SFT would train on, if the data has one
+    tools: list[Any] | None = None
+    keep_start: bool = False
+
+    def followed_by(self, response: str) -> str:
+        """As one plain text."""
+        return self.text + response if isinstance(self.text, str) else f"{transcript(self.text)}{ASSISTANT} {response}"
+
+    def messages(self) -> list[Message]:
+        try:
+            turns = as_chat(Record(self.text, [" reply"])).prompt
+        except Skip:  # such as an empty prompt
+            turns = self.text
+        return [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
+
+
+def read_prompts(datasets: Sequence[Splits], held_out: bool, seed: int = 0) -> list[Prompt]:
+    """The training or the held-out prompts, shuffled. With seed 0 it is the order in which training evaluates them."""
+    prompts: dict[int, Prompt] = {}
+    for train, test in datasets:
+        records, report = read_side(with_responses(train), test and with_responses(test), held_out)
+        side = "held-out" if held_out else "training"
+        print(f"{report.name}: {len(records):,} {side} rows", f"columns: {report.columns}", *report.notes(), sep="\n  ")
+        for place, record in pool_scores(records, "chosen", report):
+            known = prompts.get(key := prompt_hash(record))
+            if known is None or known.chosen is None:
+                target = next(select(record, "chosen", place, report), None)
+                text, chosen = as_asked(record.prompt, target.responses[0] if target else None)
+                prompts[key] = Prompt(key, text, chosen, record.tools, train.source.keep_prompt_start)
+    return sorted(prompts.values(), key=lambda prompt: stable_hash((prompt.id, seed)))
+
+
+def as_asked(prompt: Text, response: Text | None) -> tuple[Text, str | None]:
+    if not isinstance(prompt, str):
+        return prompt, None if response is None else transcript(response).removeprefix(ASSISTANT).lstrip()
+    asked = prompt.rstrip(" ")  # a space belongs to the token after it, as in training
+    return asked, None if response is None else f"{prompt[len(asked) :]}{response}"
+
+
+def with_responses(split: Split) -> Split:
+    """A file of bare prompts is no layout that could be trained on, so its rows get an empty response here."""
+    first = next((row for _, row in split.rows()), {})
+    renames = {plain_name(new): old and plain_name(old) for new, old in split.source.columns.items()}
+    columns = {plain_name(column) for column in first} - {*renames, *renames.values()}
+    columns |= {new for new, old in renames.items() if old}
+    if not columns & set(PROMPTS) or find_layout(columns, split.source.chat):
+        return split
+    return replace(split, rows=lambda: ((place, row | {"completion": ""}) for place, row in split.rows()))

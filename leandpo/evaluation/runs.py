@@ -1,0 +1,78 @@
+"""Run folders as evaluation reads them, and the JSON Lines files in them."""
+
+import json
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from leandpo import checkpoints
+from leandpo.errors import UserError
+from leandpo.metrics import METRICS
+
+RESULTS = "eval.jsonl"
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: Any
+    checkpoints: dict[int, Path]  # by examples seen, oldest first
+
+
+def find_runs(path: object) -> list[Run]:
+    """The run in a folder, the run of a checkpoint with only that checkpoint, or every run below a sweep's folder."""
+    folder = Path(str(path)).expanduser()
+    if not folder.exists():
+        raise UserError(f"{path} does not exist: name a run's folder, a checkpoint in it, or a sweep's folder")
+    folder = folder.parent if folder.name == "policy.pt" else folder
+    if _is_run(parent := folder.resolve().parent):
+        run = _open(parent)
+        if own := {examples: each for examples, each in run.checkpoints.items() if each == folder.resolve()}:
+            return [Run(run.folder, run.config, own)]
+    runs = [_open(file.parent) for file in sorted(folder.rglob(METRICS)) if _is_run(file.parent)]
+    if not runs:
+        raise UserError(f"{path} holds no run: a run's folder has the config.yaml and {METRICS} that train.py wrote")
+    return runs
+
+
+def find_one_run(path: object) -> Run:
+    """For its last checkpoint."""
+    run, *others = find_runs(path)
+    if others:
+        raise UserError(f"{path} holds {len(others) + 1} runs: name one of them, such as {run.folder}")
+    if not run.checkpoints:
+        raise UserError(f"{run.folder} has no checkpoint")
+    return run
+
+
+def _is_run(folder: Path) -> bool:
+    config = folder / "config.yaml"
+    return (folder / METRICS).exists() and config.exists() and "run_info" in OmegaConf.load(config)
+
+
+def _open(folder: Path) -> Run:
+    saved = [*checkpoints.step_folders(folder), *folder.glob(checkpoints.FINAL)]
+    by_examples = {checkpoints.read_progress(checkpoint).examples: checkpoint for checkpoint in saved}
+    return Run(folder, OmegaConf.load(folder / "config.yaml"), by_examples)
+
+
+def read_lines(file: Path) -> list[dict[str, Any]]:
+    rows = []
+    for number, line in enumerate(file.read_bytes().splitlines() if file.exists() else [], 1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except ValueError:
+            raise UserError(f"{file}, line {number}: not valid JSON. Mend or delete that line") from None
+    return rows
+
+
+def write_lines(file: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """The file is whole or absent, whenever this is interrupted."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = file.with_name(f".{uuid.uuid4().hex}.tmp")
+    unfinished.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    unfinished.replace(file)

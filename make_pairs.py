@@ -1,0 +1,106 @@
+"""Make model-labelled preference data: sample responses from a checkpoint, and rank them with a reward model.
+
+    python make_pairs.py run=runs/sft reward_model=<name> output=data/round1
+    python train.py loss=dpo model.archive=runs/sft/LATEST datasets=[data/round1]
+
+config/pairs.yaml and docs/evaluation.md have the options.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import hydra
+import transformers
+from omegaconf import DictConfig, OmegaConf
+
+from leandpo.errors import UserError
+from leandpo.evaluation.memo import Memo
+from leandpo.evaluation.options import check_options, check_temperatures, explaining_failures
+from leandpo.evaluation.pairs import PAIRINGS, make_pairs
+from leandpo.evaluation.policies import Policy
+from leandpo.evaluation.prompts import read_prompts
+from leandpo.evaluation.rewards import RewardModel
+from leandpo.evaluation.runs import find_one_run, write_lines
+from leandpo.sources import policy_source, tokenizer_for
+from preference_datasets import dataset_names, find_splits
+from utils import get_local_dir, run_script
+
+RECORD = "made_with.yaml"
+
+
+def find_policy(options: DictConfig) -> Policy:
+    if (options.run is None) == (options.model.name_or_path is None):
+        raise UserError("name what to sample from, either with run=<folder> or with model.name_or_path=<model>")
+    if options.run is not None:
+        run = find_one_run(options.run)
+        return Policy.of_checkpoint(run.checkpoints[max(run.checkpoints)], run.config, options.model.trust_remote_code)
+    if options.datasets is None:
+        raise UserError("a model that is no run brings no prompts: name them with datasets=[...]")
+    defaults = OmegaConf.load(Path(__file__).parent / "config" / "config.yaml")
+    config: Any = OmegaConf.merge(defaults, {"model": options.model, "adapter": {"name": "none"}})
+    return Policy(policy_source(config.model), config, tokenizer_for(config.model))
+
+
+def check_output(output: Path, record: dict[str, Any]) -> None:
+    """A run that trains on a folder's pairs can only be resumed while they stay the same."""
+    if not (output / RECORD).exists():
+        if output.is_file() or any(output.glob("*")):
+            raise UserError(f"output={output} exists and is not an empty folder")
+    elif (output / "train.jsonl").exists():
+        before: Any = OmegaConf.to_container(OmegaConf.load(output / RECORD))
+        if changed := [key for key in record if before.get(key) != record[key]]:
+            raise UserError(f"{output} holds pairs made with another {', '.join(changed)}: choose a new output")
+
+
+def write_pairs(options: DictConfig) -> None:
+    check_options(options)
+    if check_temperatures(options.temperature) != [options.temperature] or options.temperature == 0:
+        raise UserError("temperature must be one number above 0, or a prompt's samples would all be the same")
+    if options.pairs not in PAIRINGS:
+        raise UserError(f"pairs must be {' or '.join(PAIRINGS)}, not {options.pairs!r}")
+    if options.output is None or options.reward_model is None:
+        raise UserError("set reward_model=<a model that ranks the samples> and output=<a folder for the pairs>")
+    policy, reward_model, output = find_policy(options), RewardModel(options), Path(str(options.output)).expanduser()
+    record: Any = OmegaConf.to_container(options, resolve=True) | {"weights": policy.fingerprint}  # type: ignore[operator]
+    del record["batch_size"]
+    check_output(output, record)
+
+    config = policy.config
+    sources: Any = OmegaConf.merge(config.sources, options.sources)
+    downloads = str(get_local_dir(config.local_dirs) / "datasets")
+    names = dataset_names(config.datasets if options.datasets is None else options.datasets)
+    datasets = [find_splits(name, sources, downloads, with_test=True) for name in names]
+    held_out = read_prompts(datasets, held_out=True)
+    held_out_ids = {prompt.id for prompt in held_out}
+    training = [prompt for prompt in read_prompts(datasets, False, options.seed) if prompt.id not in held_out_ids]
+    questions = {
+        "test": policy.encode(held_out, options.n_test_prompts, options.max_new_tokens),
+        "train": policy.encode(training, options.n_prompts, options.max_new_tokens),  # last: it marks the folder done
+    }
+    if not questions["train"]:
+        raise UserError(f"{', '.join(names)} has no training prompt")
+
+    transformers.logging.disable_progress_bar()
+    with explaining_failures():
+        output.mkdir(parents=True, exist_ok=True)
+        OmegaConf.save(record, output / RECORD)
+        memo = Memo(output)
+        for split, asked in questions.items():
+            rows, left_out = make_pairs(policy, reward_model, asked, options, memo)
+            notes = [f"left out: {count:,} {reason}" for reason, count in left_out.items()]
+            print(f"{output / split}.jsonl: {len(rows):,} pairs from {len(asked):,} prompts", *notes, sep="\n  ")
+            if rows:
+                write_lines(output / f"{split}.jsonl", rows)
+            elif split == "train":
+                raise UserError("no prompt gave two samples with different rewards: raise temperature or n_samples")
+
+
+@run_script
+@hydra.main(version_base=None, config_path="config", config_name="pairs")
+@run_script
+def main(options: DictConfig) -> None:
+    write_pairs(options)
+
+
+if __name__ == "__main__":
+    main()

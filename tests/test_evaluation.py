@@ -1,0 +1,441 @@
+"""eval.py, make_pairs.py and report.py, against enumeration, the plain forward pass and a local judge."""
+
+import itertools
+import json
+import math
+import random
+import shutil
+import statistics
+from collections import Counter
+from pathlib import Path
+
+import helpers
+import pytest
+import torch
+from helpers import Run, compose, plain_logps, plain_model, tiny_tokenizer
+from judge_server import judge_server
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+
+import eval as eval_script
+import make_pairs
+import report
+import utils
+from leandpo import adapters
+from leandpo.errors import UserError
+from leandpo.evaluation import groups, intervals, judge, policies, rewards, tables
+from leandpo.evaluation.memo import FILE_NAME, Memo
+from leandpo.evaluation.prompts import Prompt
+from leandpo.sources import Source
+from leandpo.tokenization import load_tokenizer
+
+KEY = "sk-test-0123456789abcdef"
+
+
+def evaluate(folder, *overrides):
+    eval_script.evaluate(compose([f"run='{folder}'", "max_new_tokens=6", *overrides], "eval"))
+    return Run(folder).read("eval.jsonl") if (folder / "eval.jsonl").exists() else None
+
+
+def samples_of(folder, examples=15, temperature=1.0):
+    return Run(folder).read(f"eval_samples/step-{examples}_temperature-{temperature}.jsonl")
+
+
+def write_rows(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+def save_classifier(folder, architecture="bert", template=None, **settings):
+    sizes = dict(helpers.GQA, vocab_size=len(tiny_tokenizer()), initializer_range=0.3)
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(architecture, **{**sizes, "num_labels": 1, "pad_token_id": 0, **settings})
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=tiny_tokenizer().backend_tokenizer, pad_token="<|endoftext|>")
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def plain_scores(folder, texts):
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+    return torch.cat([model(torch.tensor([tiny_tokenizer().encode(text)])).logits.detach() for text in texts])
+
+
+@pytest.fixture(scope="module")
+def reward_model(tmp_path_factory):
+    return save_classifier(tmp_path_factory.mktemp("reward"))
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, tiny, pairs):
+    folder = tmp_path_factory.mktemp("finished")
+    return helpers.run(helpers.small_run(tiny(), pairs, folder / "cache", folder / "run", "eval_every=14")).folder
+
+
+@pytest.fixture
+def trained(finished, tmp_path):
+    """A DPO run with checkpoints after 14 and 15 examples."""
+    return Path(shutil.copytree(finished, tmp_path / "trained"))
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    def forbid():
+        monkeypatch.setattr(policies.models, "load_model", None)
+        monkeypatch.setattr(rewards, "AutoModelForSequenceClassification", None)
+
+    return forbid
+
+
+# ---- KL and sampling
+
+
+@pytest.fixture(scope="module")
+def four_tokens(tmp_path_factory, tiny):
+    """Two models over <eos>, a, b and c, as folders and as policies."""
+    words = Tokenizer(models.WordLevel({"<eos>": 0, "a": 1, "b": 2, "c": 3}, unk_token="c"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    folder = tmp_path_factory.mktemp("words")
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>").save_pretrained(folder)
+    folders = [tiny("llama", seed=seed, vocab_size=4) for seed in (1, 2)]
+    return folders, [policies.Policy(Source(str(each)), compose([]), load_tokenizer(str(folder))) for each in folders]
+
+
+def all_responses(horizon):
+    going = [list(tokens) for length in range(horizon + 1) for tokens in itertools.product([1, 2, 3], repeat=length)]
+    return [tokens if len(tokens) == horizon else [*tokens, 0] for tokens in going]
+
+
+@torch.no_grad()
+def test_the_kl_estimate_equals_the_kl_by_enumeration(four_tokens, tmp_path):
+    folders, (policy, reference) = four_tokens
+    prompt, responses = [1, 2], all_responses(3)
+    p, q = (torch.stack([plain_logps(m, prompt, r).sum() for r in responses]) for m in map(plain_model, folders))
+    assert p.exp().sum() == pytest.approx(1)
+    exact = (p.exp() * (p - q)).sum().item()
+    assert exact > 0.5 and abs(exact - (q.exp() * (q - p)).sum()) > 0.1  # so the other direction would not pass
+
+    questions = [policies.Question(Prompt(number, "a b", None), prompt) for number in range(4000)]
+    every = [policies.Sample(questions[0], response, "", False) for response in responses]
+    kls = policy.kl_from(reference, every, 7, Memo(tmp_path))
+    assert (p.exp() * torch.tensor(kls)).sum() == pytest.approx(exact, rel=1e-5)  # the estimate's expectation
+
+    samples = policy.sample(questions, 1.0, compose(["max_new_tokens=3", "batch_size=1000"], "eval"), Memo(tmp_path))
+    estimate = intervals.summarize("kl", policy.kl_from(reference, samples, 100, Memo(tmp_path)))
+    assert abs(estimate["kl"] - exact) < 3 * estimate["kl_stderr"] < 0.05 * exact
+    print(f"KL {estimate['kl']:.4f} ± {estimate['kl_stderr']:.4f}, exact {exact:.4f}")
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.5, 2.0])
+@torch.no_grad()
+def test_samples_follow_the_tempered_distribution(temperature, four_tokens, tmp_path):
+    (folder, _), (policy, _) = four_tokens
+    questions = [policies.Question(Prompt(number, "a b", None), [1, 2]) for number in range(2000)]
+    options = compose(["max_new_tokens=2", "batch_size=1000"], "eval")
+    counts = Counter(tuple(each.tokens) for each in policy.sample(questions, temperature, options, Memo(tmp_path)))
+    model = plain_model(folder)
+    for response in all_responses(2):
+        logits = model(torch.tensor([[1, 2, *response]])).logits[0, 1:-1]
+        chance = (logits / max(temperature, 1e-6)).softmax(1)[range(len(response)), response].prod().item()
+        assert abs(counts[tuple(response)] / 2000 - chance) <= 4 * math.sqrt(chance * (1 - chance) / 2000) + 1e-3
+
+
+def test_a_sample_depends_on_its_prompt_and_the_seed_alone(trained):
+    def texts(*overrides):
+        (trained / FILE_NAME).unlink(missing_ok=True)
+        evaluate(trained, "last_only=true", *overrides)
+        return [line["sample"] for line in samples_of(trained)]
+
+    whole = texts()
+    assert texts("batch_size=1", "n_prompts=3") == whole[:3]
+    assert not set(texts("seed=1")) & set(whole)
+
+
+@pytest.mark.parametrize("settings", [[], ["loss=sft"], ["adapter=lora"], ["adapter=qlora"]], ids=str)
+@torch.no_grad()
+def test_the_kl_of_a_checkpoint_equals_the_plain_forward(settings, run, tiny):
+    with torch.enable_grad():
+        folder = run(*settings).folder
+    start, last = evaluate(folder, "include_start=true", "temperatures=[0]", "n_prompts=2")
+    assert (start["examples"], start["kl"], last["examples"], last["reward"], last["win_rate"]) == (
+        0,
+        0,
+        15,
+        None,
+        None,
+    )
+
+    reference = plain_model(tiny())
+    if settings == ["adapter=qlora"]:  # the reference is the rounded base
+        adapters.merge_adapter(reference, folder / "LATEST")
+        policy, reference = reference, plain_model(tiny())
+        for block in reference.requires_grad_(False).model.layers:
+            adapters.quantize(block, torch.float32)
+    else:
+        policy = AutoModelForCausalLM.from_pretrained(folder / "LATEST")
+    for line in samples_of(folder, temperature=0.0):
+        prompt = torch.tensor([tiny_tokenizer().encode(line["prompt"])])
+        tokens = policy.generate(prompt, do_sample=False, max_new_tokens=6, eos_token_id=0, pad_token_id=0)
+        p, q = (model(tokens).logits[0, prompt.shape[1] - 1 : -1].log_softmax(1) for model in (policy, reference))
+        assert line["kl"] == pytest.approx((p.exp() * (p - q)).sum().item(), rel=2e-3, abs=2e-6)
+        assert (line["length"], line["kl"] > 2e-5) == (len(p), True)
+
+
+def test_a_model_against_itself_has_no_kl_and_wins_half(trained, reward_model, tmp_path):
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"Prompt": f"the cat {n}"} for n in range(200)])
+    itself = [f"against={trained}", f"reference={trained}/LATEST", f"datasets=[{prompts}]", "batch_size=200"]
+    evaluate(trained / "LATEST", f"reward_model={reward_model}", *itself)
+    (row,) = Run(trained).read("eval.jsonl")
+    assert (row["kl"], row["kl_ci"], row["n_prompts"], row["ties"]) == (0, [0, 0], 200, 0)
+    assert row["win_rate_ci"][0] < 0.5 < row["win_rate_ci"][1] < row["win_rate_ci"][0] + 0.15
+
+
+def test_intervals_cover_the_truth_95_times_in_100():
+    rng, covered = random.Random(0), Counter()
+    for _ in range(400):
+        low, high = intervals.summarize("x", [rng.gauss(3, 2) for _ in range(60)])["x_ci"]
+        covered["mean"] += low < 3 < high
+        low, high = intervals.summarize("x", [float(rng.random() < 0.9) for _ in range(40)], is_rate=True)["x_ci"]
+        covered["rate"] += low < 0.9 < high
+    assert all(0.92 < count / 400 < 0.98 for count in covered.values()), covered
+    assert intervals.summarize("x", [1.0] * 10, is_rate=True)["x_ci"] == pytest.approx([0.7225, 1], abs=1e-4)
+    assert intervals.summarize("x", [2.0]) == {"x": 2, "x_stderr": None, "x_ci": None}
+
+
+# ---- Runs, rewards and finished work
+
+
+def test_results_are_the_means_of_the_saved_samples(trained, reward_model, pairs):
+    rows = evaluate(trained, f"reward_model={reward_model}", "temperatures=[1,0.5]")
+    assert [(row["examples"], row["temperature"]) for row in rows] == [(14, 0.5), (14, 1), (15, 0.5), (15, 1)]
+    lines, chosen = samples_of(trained), {row["prompt"]: row["chosen"] for row in Run(pairs).read("test.jsonl")}
+    assert {line["prompt"]: line["against"] for line in lines} == chosen
+    ours, theirs = (
+        plain_scores(reward_model, [line["prompt"] + line[side] for line in lines])[:, 0]
+        for side in ("sample", "against")
+    )
+    expected = {name: [line[name] for line in lines] for name in ("kl", "length")}
+    for name, values in (expected | {"reward": ours.tolist(), "win_rate": (ours > theirs).double().tolist()}).items():
+        assert rows[-1][name] == pytest.approx(statistics.fmean(values), abs=1e-5)
+        assert rows[-1][f"{name}_stderr"] == pytest.approx(statistics.stdev(values) / 5**0.5, abs=1e-5)
+
+
+def test_finished_work_is_not_repeated_and_nothing_stale_is_read(trained, reward_model, no_weights):
+    first = evaluate(trained, f"reward_model={reward_model}")
+    shutil.copy(trained / "step-14/model.safetensors", trained / "LATEST/model.safetensors")
+    with open(trained / FILE_NAME, "a") as file:
+        file.write('\n{"an interrupted line')
+    longer = evaluate(trained, "max_new_tokens=7", "last_only=true")
+    assert longer[0] == first[0] and longer[1]["length"] > 6
+    no_weights()
+    assert evaluate(trained, "max_new_tokens=7", "last_only=true") == longer
+    assert evaluate(trained, f"reward_model={reward_model}", "batch_size=2") == [first[0], first[0] | {"examples": 15}]
+
+
+def test_the_prompts_are_those_that_training_held_out(run, arguments, pairs):
+    data = ["datasets=[mine]", f"+sources.mine={{path: {pairs}/train.jsonl, holdout: 0.3}}"]
+    folder = run(*data, "n_examples=2").folder
+    evaluate(folder)
+    held_out = [tiny_tokenizer().decode(example.prompt) for example in helpers.data_of(arguments(*data)).eval]
+    assert [line["prompt"] for line in samples_of(folder, 2)] == held_out and 1 < len(held_out) < 10
+    with pytest.raises(UserError, match="held out nothing"):
+        evaluate(run(*data, "n_examples=2", "n_eval_examples=0").folder)
+
+
+def test_a_classifier_gives_its_labels_probability_and_keeps_the_end_of_a_long_text(tmp_path):
+    labels = dict(num_labels=3, id2label={0: "sad", 1: "POSITIVE", 2: "odd"}, max_position_embeddings=6)
+    folder = save_classifier(tmp_path, **labels)
+    last_six = tiny_tokenizer().decode(tiny_tokenizer().encode(" the" * 50 + " dog")[-6:])
+    expected = plain_scores(folder, ["a cat", last_six]).softmax(1)
+    for column, options in [(1, []), (2, ["reward_label=Odd"])]:
+        model = rewards.RewardModel(compose([f"reward_model={folder}", *options], "eval"))
+        scores = model.rewards([Prompt(0, "a", None), Prompt(1, " the" * 50, None)], [" cat", " dog"], Memo(tmp_path))
+        assert scores == pytest.approx(expected[:, column].tolist(), abs=1e-5)
+    with pytest.raises(UserError, match="one of sad, positive, odd"):
+        rewards.RewardModel(compose([f"reward_model={folder}", "reward_label=happy"], "eval"))
+
+
+@pytest.mark.parametrize("pad_token_id", [0, None])
+def test_a_chat_reward_model_reads_turns_through_its_own_template(pad_token_id, tmp_path):
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    folder = save_classifier(tmp_path, "llama", template, pad_token_id=pad_token_id)
+    asked = ["\n\nHuman: a\n\nAssistant: no\n\nHuman: cat\n\nAssistant:", [{"role": "user", "content": "dog"}], "tree"]
+    model = rewards.RewardModel(compose([f"reward_model={folder}"], "eval"))
+    scores = model.rewards([Prompt(0, text, None) for text in asked], [" yes"] * 3, Memo(tmp_path))
+    texts = [f"<user>{turns}<assistant>yes" for turns in ("a<assistant>no<user>cat", "dog", "tree")]
+    assert scores == pytest.approx(plain_scores(folder, texts)[:, 0].tolist(), abs=1e-5)
+
+
+def test_mistakes_are_named_before_any_weights_load(trained, tiny, reward_model, no_weights, monkeypatch):
+    no_weights()
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    for override, message in [
+        ("run=nowhere", "does not exist"),
+        (f"run={tiny()}", "holds no run"),
+        ("n_prompts=0", "n_prompts must be"),
+        ("temperatures=[-1]", "temperature must be"),
+        ("include_start=no", "true or false"),
+        ("max_new_tokens=5000", "does not fit"),
+        (f"reward_model={tiny()}", "not a sequence classifier"),
+        (f"against={trained}", "set reward_model or judge.model"),
+        ("judge.model=any", "set OPENAI_API_KEY"),
+        (f"+judge.api_key={KEY}", "never saved"),
+        ("datasets=[nothing.jsonl]", "unknown dataset"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            evaluate(trained, override)
+    config = trained / "config.yaml"
+    config.write_text(config.read_text().replace(str(tiny()), str(tiny(seed=1))))
+    with pytest.raises(UserError, match="the reference of .* changed"):
+        evaluate(trained)
+
+
+# ---- The judge
+
+
+@pytest.mark.parametrize(
+    "reply, points",
+    [
+        *[("Verdict: A", 1), ("A is rude.\n**Verdict:** b.\n", 0), ("So my verdict: Tie", 0.5), ("[[B]]", 0)],
+        *[("Verdict: A\nor so it says", None), ("Verdict: A or B", None), ("It is a", None), ("", None)],
+    ],
+)
+def test_only_a_last_line_is_a_verdict(reply, points):
+    assert judge.points_for_a(reply) == points
+
+
+def test_the_judge_is_asked_in_both_orders_and_its_key_is_kept_nowhere(trained, pairs, monkeypatch, capsys):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    chosen = {row["prompt"]: row["chosen"].strip() for row in Run(pairs).read("test.jsonl")}
+
+    def reply(texts):
+        theirs, ours = "AB" if texts["response_a"] == chosen[texts["prompt"]] else "BA"
+        replies = [f"Verdict: {ours}", f"Verdict: {ours}", "Verdict: A", f"Verdict: {theirs}", f"{KEY}?"]
+        return replies[int(texts["prompt"][4])] if ours == "A" or texts["prompt"][4] != "4" else "Verdict: B"
+
+    with judge_server(reply) as (address, requests):
+        options = ["last_only=true", "judge.model=local", f"judge.base_url={address}", "judge.max_retries=0"]
+        (row,) = evaluate(trained, *options)
+        assert evaluate(trained, *options) == [row]
+    assert [row[name] for name in ("wins", "ties", "losses", "unusable", "win_rate")] == [2, 1, 1, 1, 2.5 / 4]
+    orders = {(each["texts"]["response_a"], each["texts"]["response_b"]) for each in requests}
+    assert len(requests) == 10 and orders == {(b, a) for a, b in orders}
+    assert {(r["path"], r["key"], r["model"], r["temperature"]) for r in requests} == {
+        ("/v1/chat/completions", f"Bearer {KEY}", "local", 0)
+    }
+    saved = [path.read_bytes() for path in trained.rglob("*") if path.is_file()]
+    assert not any(KEY.encode() in text for text in [*saved, "".join(capsys.readouterr()).encode()])
+
+
+def test_a_failing_judge_loses_no_verdict_and_shows_no_key(trained, monkeypatch, capsys):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    error = {"error": {"message": f"Incorrect key: {KEY}"}}
+    replies = iter([*["Verdict: tie"] * 4, (401, error), (200, {}), (400, error), *["Verdict: tie"] * 6])
+    with judge_server(lambda _: next(replies)) as (address, requests):
+        options = ["last_only=true", "judge.model=local", f"judge.base_url={address}", "judge.n_parallel=1"]
+        for message in ["status 401", "not answer with a chat completion"]:
+            with pytest.raises(UserError, match=message) as failure:
+                evaluate(trained, *options)
+            assert KEY not in str(failure.value)
+        assert [evaluate(trained, *options)[0]["unusable"] for _ in range(2)] == [1, 0]  # a refusal is asked again
+    assert len(requests) == 13 and KEY not in "".join(capsys.readouterr())
+
+
+# ---- Making pairs
+
+
+def pairs_from(output, *overrides):
+    make_pairs.write_pairs(compose([f"output={output}", "max_new_tokens=5", *overrides], "pairs"))
+    return Run(output).read("train.jsonl")
+
+
+def test_pairs_are_ranked_samples_that_train_the_next_round(trained, reward_model, run, tmp_path, no_weights):
+    options = [f"run={trained}", f"reward_model={reward_model}", "n_prompts=2", "n_test_prompts=2"]
+    rows = pairs_from(tmp_path / "round1", *options)
+    assert list(Counter(row["prompt"] for row in rows).values()) == [6, 6]
+    assert all(row["prompt"].startswith("train") and "model-labelled" in row["label_source"] for row in rows)
+    assert all(row["prompt"].startswith("test") for row in Run(tmp_path / "round1").read("test.jsonl"))
+    sides = [[row["prompt"] + row[side] for row in rows] for side in ("chosen", "rejected")]
+    high, low = (plain_scores(reward_model, texts)[:, 0] for texts in sides)
+    assert (high > low).all() and [row["score_chosen"] for row in rows] == pytest.approx(high.tolist(), abs=1e-5)
+    assert pairs_from(tmp_path / "extremes", *options, "pairs=best_worst") == rows[2::6]
+
+    second = run(f"datasets=[{tmp_path / 'round1'}]", f"model.archive={trained}/LATEST")
+    assert second.series("counters/examples")[-1] == 12
+    assert pairs_from(tmp_path / "round2", *options, f"run={second.folder}") != rows
+    no_weights()
+    assert pairs_from(tmp_path / "round1", *options) == rows
+    with pytest.raises(UserError, match="made with another seed"):
+        pairs_from(tmp_path / "round1", *options, "seed=1")
+    with pytest.raises(UserError, match="not an empty folder"):
+        pairs_from(trained, *options)
+
+
+def test_pairs_from_a_plain_model_keep_their_conversations(tiny, reward_model, arguments, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    chats = [[{"role": "system", "content": "good"}, {"role": "user", "content": word}] for word in ("cat", "dog")]
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": turns} for turns in chats])
+    options = [f"model.name_or_path={tiny()}", f"datasets=[{prompts}]", f"reward_model={reward_model}", "n_samples=2"]
+    rows = pairs_from(tmp_path / "pairs", *options)
+    assert sorted((row["prompt"] for row in rows), key=str) == chats
+    example = helpers.data_of(arguments(f"datasets=[{tmp_path / 'pairs'}]", "n_eval_examples=0")).train[0]
+    whole = tiny_tokenizer().decode(example.prompt + example.responses[0])
+    assert whole == f"\n\nSystem: good\n\nHuman: {rows[0]['prompt'][1]['content']}\n\nAssistant: {rows[0]['chosen']}"
+
+
+@pytest.mark.parametrize("loss", ["sft", "dpo", "kto"])
+def test_a_response_that_was_cut_gets_no_terminator(loss, arguments, tmp_path):
+    (tmp_path / "cut.csv").write_text(
+        "prompt,chosen,rejected,chosen_cut,Rejected_Cut\na, cat sat, dog ran,TRUE,false\nthe, yes, no mat,,1\n"
+    )
+    data = helpers.data_of(arguments(f"datasets=[{tmp_path / 'cut.csv'}]", "n_eval_examples=0", f"loss={loss}"))
+    texts = {tiny_tokenizer().decode(response) for example in data.train for response in example.responses}
+    assert texts == {" cat sat", " yes<|endoftext|>"} | (
+        {" dog ran<|endoftext|>", " no mat"} if loss != "sft" else set()
+    )
+
+
+# ---- The report
+
+
+def test_a_sweep_is_evaluated_and_reported_with_its_seeds_averaged(run, reward_model, tmp_path):
+    sweep = tmp_path / "sweep"
+    for beta, seed in [(10, 0), (10, 1), (5, 0), (5, 1)]:
+        run(f"loss.beta={beta}", f"seed={seed}", "lr=1e-3", f"local_run_dir='{sweep}/loss.beta={beta},seed={seed}'")
+    evaluate(sweep, f"reward_model={reward_model}", "include_start=true")
+    report.report([str(sweep)], tmp_path / "report", None, {"dpo": "$\\bad{"})
+
+    heading, _, five, ten = (tmp_path / "report/results.md").read_text().splitlines()[:4]
+    a, b = (Run(folder).read("eval.jsonl")[-1] for folder in sweep.glob("loss.beta=10*"))
+    error = math.sqrt((a["kl"] - b["kl"]) ** 2 / 4 + (a["kl_stderr"] ** 2 + b["kl_stderr"] ** 2) / 2)
+    cells = dict(zip(heading.split(" | "), ten.split(" | "), strict=True))
+    assert (cells["Seeds"], cells["KL"]) == (
+        "2",
+        f"{(a['kl'] + b['kl']) / 2:.2f} ± {1.96 * error:.2f}",
+    ) and error > 0.01
+    assert "β=5" in five and "β=10" in ten
+    for name in ["frontier", "loss_train", "logps_eval_chosen", "length"]:
+        assert (tmp_path / f"report/{name}.png").read_bytes().startswith(b"\x89PNG")
+        assert b"/MediaBox [ 0 0 237.6 " in (tmp_path / f"report/{name}.pdf").read_bytes()  # 3.3 inches
+
+    one = sweep / "loss.beta=5,seed=0"
+    assert compose([utils._quote_path(f"run={one}")], "eval").run == str(one)
+    evaluate(one, "last_only=true")
+    with pytest.raises(UserError, match="evaluated with another reward_model"):
+        report.report([str(sweep)], tmp_path / "report", None, {})
+
+
+def test_labels_name_what_differs_and_stay_text_in_tables():
+    settings = [{"loss.name": "dpo", "loss.beta": beta, "loss.label_smoothing": 0, "lr": 1} for beta in (0.1, 1)]
+    labels = groups.make_labels([*settings, {"loss.name": "sft", "lr": 2}])
+    assert labels == ["dpo β=0.1 lr=1", "dpo β=1 lr=1", "sft lr=2"]
+    rows = [["Run", "KL"], ["[x](y) a|b <i>\n*5%* & \\input{z}_$^~#--", "1 ± 2"]]
+    assert tables.markdown(rows, "").splitlines()[2] == (
+        r"| \[x\](y) a\|b \<i\> \*5%\* \& \\input{z}\_\$^\~#-- | 1 ± 2 |"
+    )
+    assert tables.latex(rows, "").splitlines()[6] == (
+        r"{[}x](y) a\textbar{}b \textless{}i\textgreater{} {*}5\%{*} \& \textbackslash{}input\{z\}\_\$"
+        r"\textasciicircum{}\textasciitilde{}\#-{}- & 1 $\pm$ 2 \\"
+    )
