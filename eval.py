@@ -5,7 +5,8 @@
 The results go to eval.jsonl in each run's folder. config/eval.yaml and docs/evaluation.md have the options.
 """
 
-from pathlib import Path
+import sys
+from functools import partial
 from typing import Any
 
 import hydra
@@ -16,7 +17,7 @@ from leandpo.errors import UserError
 from leandpo.evaluation.frontier import Evaluator
 from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.options import check_options, explaining_failures
-from leandpo.evaluation.prompts import Prompt, Splits, read_prompts
+from leandpo.evaluation.prompts import Prompt, read_prompts, training_ids
 from leandpo.evaluation.runs import Run, find_runs
 from preference_datasets import dataset_names, find_splits
 from utils import get_local_dir, run_script
@@ -27,19 +28,27 @@ def held_out_prompts(run: Run, options: DictConfig, known: dict[str, list[Prompt
     trained_on = dataset_names(run.config.datasets)
     names = trained_on if options.datasets is None else dataset_names(options.datasets)
     sources: Any = OmegaConf.merge(run.config.sources, options.sources)
-    if (key := repr([names, trained_on, sources, run.config.n_eval_examples > 0])) in known:
+    has_hold_out = run.config.n_eval_examples > 0
+    if (key := repr([names, trained_on, sources, has_hold_out])) in known:
         return known[key]
-    downloads = str(get_local_dir(run.config.local_dirs) / "datasets")
-    datasets: list[Splits] = []
-    for name in names:
-        train, test = find_splits(name, sources, downloads, with_test=True)
-        if test is None and Path(name).name not in [Path(each).name for each in trained_on]:
-            print(f"{name} has no test split and is not among the run's datasets, so all of it counts as held out.")
-            test = train
-        elif test is None and run.config.n_eval_examples == 0:
-            raise UserError(f"{run.folder} held out nothing of {name}: name other prompts with datasets=[...]")
-        datasets.append((train, test))
-    return known.setdefault(key, read_prompts(datasets, held_out=True))
+    downloads = str(get_local_dir(options.local_dirs or run.config.local_dirs) / "datasets")
+    find = partial(find_splits, sources=sources, cache_dir=downloads, with_test=True)
+    datasets = [find(name) for name in names]
+    if options.datasets is None:
+        if not has_hold_out and not all(test for _, test in datasets):
+            raise UserError(f"{run.folder} held out nothing: name other prompts with datasets=[...]")
+        return known.setdefault(key, read_prompts(datasets, held_out=True))
+
+    prompts = read_prompts([(train, test or train) for train, test in datasets], held_out=True)
+    try:
+        seen = set().union(*(training_ids(*find(name), has_hold_out) for name in trained_on))
+    except UserError as error:
+        print(f"Cannot check that {run.folder} did not train on these prompts: {error}")
+        seen = set()
+    unseen = [prompt for prompt in prompts if prompt.id not in seen]
+    if len(unseen) < len(prompts):
+        print(f"  {len(prompts) - len(unseen):,} prompts are left out, since they are in the run's training data")
+    return known.setdefault(key, unseen)
 
 
 def evaluate(options: DictConfig) -> None:
@@ -72,4 +81,6 @@ def main(options: DictConfig) -> None:
 
 
 if __name__ == "__main__":
+    if {"-m", "--multirun"} & set(sys.argv):  # Hydra would also save the judge's address
+        sys.exit("error: eval.py needs no -m: run= takes a sweep's folder, and temperatures= a list")
     main()

@@ -21,6 +21,7 @@ from leandpo.evaluation.policies import Policy
 from leandpo.evaluation.prompts import read_prompts
 from leandpo.evaluation.rewards import RewardModel
 from leandpo.evaluation.runs import find_one_run, write_lines
+from leandpo.records import stable_hash
 from leandpo.sources import policy_source, tokenizer_for
 from preference_datasets import dataset_names, find_splits
 from utils import get_local_dir, run_script
@@ -61,13 +62,9 @@ def write_pairs(options: DictConfig) -> None:
     if options.output is None or options.reward_model is None:
         raise UserError("set reward_model=<a model that ranks the samples> and output=<a folder for the pairs>")
     policy, reward_model, output = find_policy(options), RewardModel(options), Path(str(options.output)).expanduser()
-    record: Any = OmegaConf.to_container(options, resolve=True) | {"weights": policy.fingerprint}  # type: ignore[operator]
-    del record["batch_size"]
-    check_output(output, record)
-
     config = policy.config
     sources: Any = OmegaConf.merge(config.sources, options.sources)
-    downloads = str(get_local_dir(config.local_dirs) / "datasets")
+    downloads = str(get_local_dir(options.local_dirs or config.local_dirs) / "datasets")
     names = dataset_names(config.datasets if options.datasets is None else options.datasets)
     datasets = [find_splits(name, sources, downloads, with_test=True) for name in names]
     held_out = read_prompts(datasets, held_out=True)
@@ -79,20 +76,30 @@ def write_pairs(options: DictConfig) -> None:
     }
     if not questions["train"]:
         raise UserError(f"{', '.join(names)} has no training prompt")
+    record: Any = OmegaConf.to_container(options, resolve=True)
+    del record["batch_size"], record["local_dirs"]
+    asked = [[question.tokens for question in part] for part in questions.values()]
+    record |= {"weights": policy.fingerprint, "reward_weights": reward_model.setting, "prompts": stable_hash(asked)}
+    check_output(output, record)
+    if any(question.prompt.keep_start for question in questions["train"]):
+        source = f"{{path: {output}, keep_prompt_start: true}}"
+        print(f"To cut long prompts as they are cut here, train with datasets=[pairs] '+sources.pairs={source}'")
 
     transformers.logging.disable_progress_bar()
     with explaining_failures():
         output.mkdir(parents=True, exist_ok=True)
         OmegaConf.save(record, output / RECORD)
         memo = Memo(output)
-        for split, asked in questions.items():
-            rows, left_out = make_pairs(policy, reward_model, asked, options, memo)
+        for split, part in questions.items():
+            rows, left_out = make_pairs(policy, reward_model, part, options, memo)
             notes = [f"left out: {count:,} {reason}" for reason, count in left_out.items()]
-            print(f"{output / split}.jsonl: {len(rows):,} pairs from {len(asked):,} prompts", *notes, sep="\n  ")
+            print(f"{output / split}.jsonl: {len(rows):,} pairs from {len(part):,} prompts", *notes, sep="\n  ")
             if rows:
                 write_lines(output / f"{split}.jsonl", rows)
             elif split == "train":
                 raise UserError("no prompt gave two samples with different rewards: raise temperature or n_samples")
+            else:
+                (output / "test.jsonl").unlink(missing_ok=True)  # of an attempt that was interrupted
 
 
 @run_script

@@ -4,6 +4,8 @@
 datasets: null
 # Added to the run's sources, such as +sources.hh.path=<a local copy>
 sources: {}
+# Where hub datasets are kept. null: the run's own local_dirs.
+local_dirs: null
 max_new_tokens: 64
 seed: 0
 # Sequences at a time. Lower it to save memory: the samples stay the same.

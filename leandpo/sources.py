@@ -63,8 +63,10 @@ def policy_source(model: DictConfig) -> Source:
 def reference_source(model: DictConfig) -> Source:
     if model.reference is None:
         return policy_source(model)
-    if Path(model.reference).expanduser().exists():
-        return find_source(model.reference, model.name_or_path or policy_source(model).base, model.trust_remote_code)
+    if (path := Path(model.reference).expanduser()).exists():
+        # A bare policy.pt borrows the policy's architecture. An adapter knows its own base, and needs those weights.
+        name = model.name_or_path or (None if (path / ADAPTER_CONFIG).exists() else policy_source(model).base)
+        return find_source(model.reference, name, model.trust_remote_code)
     if model.reference.endswith(".pt"):
         raise UserError(f"model.reference={model.reference} does not exist")
     return Source(model.reference, trust_remote_code=model.trust_remote_code)

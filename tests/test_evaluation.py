@@ -184,7 +184,9 @@ def test_the_kl_of_a_checkpoint_equals_the_plain_forward(settings, run, tiny):
 
 def test_a_model_against_itself_has_no_kl_and_wins_half(trained, reward_model, tmp_path):
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"Prompt": f"the cat {n}"} for n in range(200)])
-    itself = [f"against={trained}", f"reference={trained}/LATEST", f"datasets=[{prompts}]", "batch_size=200"]
+    twin = Path(shutil.copytree(trained / "LATEST", tmp_path / "twin"))
+    (twin / "config.json").write_text((twin / "config.json").read_text() + " ")  # so that it is loaded on its own
+    itself = [f"against={trained}", f"reference={twin}", f"datasets=[{prompts}]", "batch_size=200"]
     evaluate(trained / "LATEST", f"reward_model={reward_model}", *itself)
     (row,) = Run(trained).read("eval.jsonl")
     assert (row["kl"], row["kl_ci"], row["n_prompts"], row["ties"]) == (0, [0, 0], 200, 0)
@@ -241,6 +243,25 @@ def test_the_prompts_are_those_that_training_held_out(run, arguments, pairs):
     assert [line["prompt"] for line in samples_of(folder, 2)] == held_out and 1 < len(held_out) < 10
     with pytest.raises(UserError, match="held out nothing"):
         evaluate(run(*data, "n_examples=2", "n_eval_examples=0").folder)
+
+
+def test_other_prompts_are_asked_only_if_the_run_did_not_train_on_them(trained, pairs, tmp_path, capsys):
+    rows = [
+        *Run(pairs).read("train.jsonl"),
+        *({"prompt": text, "chosen": " a", "rejected": " b"} for text in "x\ud83d"),
+    ]
+    evaluate(trained, f"datasets=[{write_rows(tmp_path / 'mixed.jsonl', rows)}]", "last_only=true")
+    assert [line["prompt"] for line in samples_of(trained)] == ["x"]
+    assert "15 prompts are left out" in (printed := capsys.readouterr().out) and "broken Unicode" in printed
+
+
+def test_an_adapter_as_the_reference_is_put_on_its_own_base(run):
+    start = run("adapter=lora", "n_examples=7").folder / "LATEST"
+    first = run("model.name_or_path=null", f"model.archive={start}", "n_examples=7").folder
+    kls = [row["kl"] for row in evaluate(first, "include_start=true")]
+    assert [row["kl"] for row in evaluate(first, "include_start=true", f"reference={start}")] == kls and kls[1] > 0
+    second = ["model.name_or_path=null", f"model.archive={first}/LATEST", f"model.reference={start}", "n_examples=0"]
+    assert run(*second).series("loss/eval") == pytest.approx(Run(first).series("loss/eval")[-1:])
 
 
 def test_a_classifier_gives_its_labels_probability_and_keeps_the_end_of_a_long_text(tmp_path):
@@ -364,6 +385,9 @@ def test_pairs_are_ranked_samples_that_train_the_next_round(trained, reward_mode
 
     second = run(f"datasets=[{tmp_path / 'round1'}]", f"model.archive={trained}/LATEST")
     assert second.series("counters/examples")[-1] == 12
+    evaluate(second.folder, "include_start=true", f"reward_model={reward_model}", "max_new_tokens=5")
+    candidates = {row[side] for row in Run(tmp_path / "round1").read("test.jsonl") for side in ("chosen", "rejected")}
+    assert not candidates & {line["sample"] for line in samples_of(second.folder, 0)}  # or the win rate would be biased
     assert pairs_from(tmp_path / "round2", *options, f"run={second.folder}") != rows
     no_weights()
     assert pairs_from(tmp_path / "round1", *options) == rows

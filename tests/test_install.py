@@ -31,5 +31,11 @@ def test_the_console_script_runs_the_demo_job(route, tmp_path):
         before, after = Run(tmp_path / stage).series("loss/eval")
         assert after < before
     assert "[adapters]" in call(*job, "adapter=lora", check=False).stderr  # the core came without peft
+    rewards = "reward_model=distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    call("venv/bin/leandpo-eval", "run=dpo", "n_prompts=4", "max_new_tokens=8", rewards)
+    assert Run(tmp_path / "dpo").read("eval.jsonl")[0]["kl"] > 0
+    call("venv/bin/leandpo-make-pairs", "run=dpo", "n_prompts=2", "n_test_prompts=0", "output=pairs", rewards)
+    assert Run(tmp_path / "pairs").read("train.jsonl")
+    assert "[plots]" in call("venv/bin/leandpo-report", "dpo", check=False).stderr
     call("venv/bin/leandpo-preview", "experiment=demo")
     call("venv/bin/python", "-c", "from leandpo.app import preference_datasets, trainers")

@@ -22,6 +22,8 @@ from leandpo.records import stable_hash
 from leandpo.sources import policy_source, reference_source
 
 SAMPLES_FOLDER = "eval_samples"
+# Streams of random numbers, far from those of make_pairs.py: a sample must not meet itself as the chosen response.
+OUR_DRAW, OPPONENTS_DRAW = 2**20, 2**20 + 1
 OUTCOMES = {"wins": 1.0, "ties": 0.5, "losses": 0.0, "unusable": None}
 
 
@@ -62,10 +64,9 @@ class Evaluator:
             kind = "reference" if "reference" in run.config.run_info.fingerprints else "start weights"
             reference = self.trained_with(run, kind, last.tokenizer)
         else:
-            model = OmegaConf.merge(run.config.model, {"reference": str(options.reference), "archive": None})
-            model.name_or_path = model.name_or_path or last.source.base
-            model.trust_remote_code = options.model.trust_remote_code
-            reference = Policy(reference_source(model), run.config, last.tokenizer)  # type: ignore[arg-type]
+            names = {"reference": str(options.reference), "archive": str(chosen[-1][1]), "name_or_path": None}
+            model = OmegaConf.create({**options.model, **names})
+            reference = Policy(reference_source(model), run.config, last.tokenizer)
             if not (vocabulary_of(reference.source) or {}).items() <= last.tokenizer.get_vocab().items():
                 raise UserError(f"reference={options.reference} has another vocabulary than {run.folder}")
 
@@ -101,8 +102,11 @@ class Evaluator:
             self.opponent.unload()
         print(f"\n{plan.folder}, on {len(prompts)} prompts (± is a standard error)")
         for examples, policy in plan.policies.items():
+            if examples and not Path(policy.source.adapter or policy.source.base).exists():
+                print(f"  after {examples} examples: training has since renamed or deleted this checkpoint")
+                continue
             for temperature in self.temperatures:
-                samples = policy.sample(plan.questions, temperature, self.options, memo)
+                samples = policy.sample(plan.questions, temperature, self.options, memo, OUR_DRAW)
                 columns: dict[str, list[Any]] = {
                     "prompt": [prompt.text for prompt in prompts],
                     "sample": [each.text for each in samples],
@@ -127,7 +131,8 @@ class Evaluator:
         """The responses to beat. The opponent draws other random numbers, or against itself a model would only tie."""
         if self.opponent is None:
             return [question.prompt.chosen for question in plan.questions]
-        return [each.text for each in self.opponent.sample(plan.opponent_questions, temperature, self.options, memo, 1)]
+        samples = self.opponent.sample(plan.opponent_questions, temperature, self.options, memo, OPPONENTS_DRAW)
+        return [each.text for each in samples]
 
     def verdicts(
         self, prompts: list[Prompt], samples: list[str], rivals: list[str | None], memo: Memo
@@ -180,5 +185,10 @@ def describe(row: dict[str, Any]) -> str:
 def save(folder: Path, row: dict[str, Any]) -> None:
     """In place of any earlier row for the same checkpoint and temperature."""
     with FileLock(folder / ".eval.lock"):
-        rows = {(each["examples"], each["temperature"]): each for each in [*read_lines(folder / RESULTS), row]}
+        rows = {(each["examples"], each["temperature"]): each for each in read_lines(folder / RESULTS)}
+        place = row["examples"], row["temperature"]
+        for name in ("reward", "win_rate"):
+            if rows.get(place, {}).get(name) is not None and row[name] is None:
+                print(f"  the next row replaces one that had a {name}; the earlier options bring that back at no cost")
+        rows[place] = row
         write_lines(folder / RESULTS, (rows[key] for key in sorted(rows)))

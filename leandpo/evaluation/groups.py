@@ -5,14 +5,16 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from leandpo.errors import UserError
+from leandpo.evaluation.intervals import Z
 from leandpo.evaluation.runs import RESULTS, Run, read_lines
 from leandpo.metrics import METRICS
 
 EVALUATED = ("kl", "length", "reward", "win_rate")
-MUST_AGREE = ("n_prompts", "prompts_hash", "max_new_tokens", "reward_model", "judge", "against")
+MUST_AGREE = ("n_prompts", "prompts_hash", "max_new_tokens", "reward_model")
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ def make_groups(
 ) -> tuple[list[Group], dict[str, Any] | None]:
     """The groups, and one row of eval.jsonl, for the settings that all share. `settings` are each run's flat config."""
     results = results_at(runs, temperature)
-    members, group_settings = defaultdict(list), {}
+    members: dict[str, list[int]] = defaultdict(list)
+    group_settings = {}
     for index, (run, own) in enumerate(zip(runs, settings, strict=True)):
         shared = {key: value for key, value in own.items() if key != "seed"}
         identity = repr([sorted(shared.items()), run.config.run_info.fingerprints])
@@ -59,7 +62,7 @@ def make_groups(
         loss = str(first.config.loss.get("name", "loss"))
         groups.append(Group(label, loss, len(indices), {name: curve for name, curve in curves.items() if curve}))
     order = sorted(range(len(groups)), key=lambda index: sort_key(list(group_settings.values())[index]))
-    return [groups[index] for index in order], next((rows[0] for rows in results if rows), None)
+    return [groups[index] for index in order], max(chain(*results), key=has_win_rate, default=None)
 
 
 def results_at(runs: Sequence[Run], temperature: float | None) -> list[list[dict[str, Any]]]:
@@ -82,12 +85,21 @@ def results_at(runs: Sequence[Run], temperature: float | None) -> list[list[dict
                 f"{placed[0][0]} and {place} were evaluated with another {', '.join(differing)}: "
                 f"run eval.py on both with the same options, or delete a stale line of {RESULTS}"
             )
+    last = max((row for _, row in placed), key=lambda row: (has_win_rate(row), row["examples"]), default={})
+    for place, row in placed:
+        if has_win_rate(row) and any(row.get(key) != last.get(key) for key in ("judge", "against")):
+            print(f"The win rate of {place} is left out: it has another judge or opponent than the last checkpoint's.")
+            row["win_rate"] = None
     if len({row.get("reference") for _, row in placed}) > 1:
         print("These runs' KLs are from different references. eval.py's reference= gives them a common one.")
     for run, rows in zip(runs, results, strict=True):
         if placed and not rows:
             print(f"{run.folder} has not been evaluated at temperature {temperature:g}.")
     return results
+
+
+def has_win_rate(row: dict[str, Any]) -> bool:
+    return row.get("win_rate") is not None
 
 
 def read_curves(metrics: list[dict[str, Any]], results: list[dict[str, Any]]) -> dict[str, Curve]:
@@ -98,7 +110,9 @@ def read_curves(metrics: list[dict[str, Any]], results: list[dict[str, Any]]) ->
     for row in results:
         for name in EVALUATED:
             if row.get(name) is not None:
-                curves[name][row["examples"]] = Estimate(row[name], row.get(f"{name}_stderr"))
+                # From the interval's longer side: the standard error of a win rate is 0 when every prompt is won.
+                reach = max((abs(end - row[name]) / Z for end in row.get(f"{name}_ci") or []), default=None)
+                curves[name][row["examples"]] = Estimate(row[name], reach)
     return curves
 
 

@@ -61,8 +61,12 @@ class Judge:
             raise UserError("judge.base_url must start with http:// or https://")
         if not (self.key.isascii() and self.key.isprintable()):
             raise UserError("OPENAI_API_KEY holds a character that no key has")
-        self.client = openai.OpenAI(api_key=self.key or "none", base_url=base_url, max_retries=options.max_retries)
-        self.request: Any = {"model": str(options.model), "extra_body": OmegaConf.to_container(options.request)}
+        try:
+            self.client = openai.OpenAI(api_key=self.key or "none", base_url=base_url, max_retries=options.max_retries)
+        except Exception:  # of a kind that belongs to the client's HTTP library, and that may quote the address
+            raise UserError("judge.base_url is not an address like http://localhost:8000/v1") from None
+        request = OmegaConf.to_container(options.request) if OmegaConf.is_dict(options.request) else {}
+        self.request: Any = {"model": str(options.model), "extra_body": request}
         self.question, self.n_parallel = options.question, options.n_parallel
 
     def compare(
@@ -78,6 +82,8 @@ class Judge:
             replies = memo.get(
                 "Judging", setting, messages, lambda batch: [*pool.map(self.ask, batch)], self.n_parallel
             )
+        if replies and all(reply is None for reply in replies):
+            raise UserError("the judge refused every request: check judge.model and judge.request")
         return list(map(combine, replies[0::2], replies[1::2]))
 
     def message(self, prompt: Prompt, a: str, b: str) -> str:

@@ -1,6 +1,6 @@
 """A model to evaluate: its samples, and its exact KL divergence from another. Weights load only if work is left."""
 
-import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -51,7 +51,7 @@ class Policy:
     def __init__(self, source: Source, config: Any, tokenizer: Any) -> None:
         self.source, self.config, self.tokenizer = source, config, tokenizer
         self.precision = Precision.of_policy(config.model)
-        self.positions = getattr(source.config().get_text_config(), "max_position_embeddings", None) or math.inf
+        self.positions = getattr(source.config().get_text_config(), "max_position_embeddings", None) or sys.maxsize
         if source.adapter or config.adapter.name == "qlora":
             adapters.require("peft", *(["bitsandbytes"] if config.adapter.name == "qlora" else []))
 
@@ -80,7 +80,7 @@ class Policy:
         for block in models.find_blocks(model, None) if adapter.name == "qlora" else []:
             adapters.quantize(block.to(DEVICE), self.precision.compute)
         scorer = Scorer(model.to(DEVICE), DEVICE, self.precision.compute)
-        if scorer.probe(self.positions if self.positions < math.inf else self.config.max_length) is None:
+        if scorer.probe(self.positions) is None:
             scorer.use_packed_rows()
         return scorer
 

@@ -1,5 +1,6 @@
 """A dataset's distinct prompts, still as text, so that models with different tokenizers can answer the same ones."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -42,8 +43,17 @@ def read_prompts(datasets: Sequence[Splits], held_out: bool, seed: int = 0) -> l
             if known is None or known.chosen is None:
                 target = next(select(record, "chosen", place, report), None)
                 text, chosen = as_asked(record.prompt, target.responses[0] if target else None)
-                prompts[key] = Prompt(key, text, chosen, record.tools, train.source.keep_prompt_start)
+                if re.search("[\ud800-\udfff]", f"{transcript(text)}{chosen}"):
+                    print(f"  skipped, broken Unicode (half a surrogate pair): {place}")
+                else:
+                    prompts[key] = Prompt(key, text, chosen, record.tools, train.source.keep_prompt_start)
     return sorted(prompts.values(), key=lambda prompt: stable_hash((prompt.id, seed)))
+
+
+def training_ids(train: Split, test: Split | None, has_hold_out: bool) -> set[int]:
+    """Of the prompts that a run may have trained on."""
+    records, _ = read_side(train, test if has_hold_out else train, held_out=False)
+    return {prompt_hash(record) for _, record in records}
 
 
 def as_asked(prompt: Text, response: Text | None) -> tuple[Text, str | None]:

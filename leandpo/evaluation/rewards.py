@@ -42,7 +42,7 @@ class RewardModel:
         # A decoder finds the last token by the pad id in its config. Without that id, rows cannot be padded.
         if self.tokenizer.pad_token_id is None or self.tokenizer.pad_token_id != self.config.pad_token_id:
             self.batch_size = 1
-        self.setting = [self.source.fingerprint(), self.label, self.input, self.dtype]
+        self.setting = [self.source.fingerprint(), self.label, self.input, self.dtype, self.max_length]
 
     def find_label(self, wanted: object) -> int | None:
         labels = [str(self.config.id2label[index]).lower() for index in range(self.config.num_labels)]

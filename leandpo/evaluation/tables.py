@@ -49,7 +49,7 @@ def make_table(groups: Sequence[Group]) -> list[list[str]]:
 
 
 def make_caption(result: dict[str, Any] | None) -> str:
-    caption = "Means, with ± for the 95% interval where there are several prompts or seeds."
+    caption = "Means ± 1.96 standard errors, over prompts and seeds where there are several."
     if result:
         caption += f" Samples: {result['n_prompts']} held-out prompts, up to {result['max_new_tokens']} tokens"
         caption += f" at temperature {result['temperature']:g}."
