@@ -35,19 +35,18 @@ from leandpo import adapters, checkpoints, models, reference, tensor_parallel
 from leandpo.batching import MicroBatch, Schedule, deal, n_tokens
 from leandpo.errors import UserError
 from leandpo.examples import Example
+from leandpo.flops import Flops, peak_rate
 from leandpo.head import Logits
 from leandpo.job import Job, Precision
 from leandpo.launch import catching_stop_signals
 from leandpo.logprobs import Scorer
-from leandpo.losses import Responses, build_loss
+from leandpo.losses import Columns, Responses, build_loss
 from leandpo.losses import preference_loss as preference_loss  # forks import it from here
 from leandpo.metrics import Log, Means
 from leandpo.optimizers import build_optimizer, learning_rate
 from leandpo.packing import by_example, by_response, to_device
 from leandpo.parallel import World, gather, local, n_copies, reshard
 from leandpo.sources import Source
-
-Columns = dict[str, Tensor]
 
 
 class BasicTrainer:
@@ -65,6 +64,8 @@ class BasicTrainer:
         self.progress = checkpoints.read_progress(job.checkpoint) if job.checkpoint else checkpoints.Progress()
         self.log = Log(config, job.run_dir, self.progress.log_sizes)
         self.eval_metrics: dict[str, float] = {}
+        self.flops = Flops.of(models.skeleton(job.policy.config(), job.policy.trust_remote_code))
+        self.peak_rate = dist.get_world_size() * peak_rate(self.world.device, Precision.of_policy(config.model).compute)
 
         # The reference is one of these three, or there is none.
         self.reference_cache: reference.ReferenceCache | None = None
@@ -129,9 +130,7 @@ class BasicTrainer:
 
         progress.updates += 1
         progress.examples += len(batch)
-        seconds = time.perf_counter() - started
-        record |= {"lr": rate, "examples_per_second": len(batch) / seconds}
-        record |= {"tokens_per_second": sum(map(n_tokens, batch)) / seconds}
+        record |= {"lr": rate, **self.speed(batch, time.perf_counter() - started)}
         self.log.metrics(record | self.counters(), always_show=progress.examples == self.schedule.n_examples)
         return must_stop
 
@@ -210,6 +209,15 @@ class BasicTrainer:
     def reseed(self) -> None:
         """From the seed and the update alone: workers agree, and a resumed run draws what an unbroken one would."""
         torch.manual_seed(int(np.random.SeedSequence([self.config.seed, self.progress.updates]).generate_state(1)[0]))
+
+    def speed(self, batch: list[Example], seconds: float) -> dict[str, float]:
+        speed = {"examples_per_second": len(batch) / seconds, "tokens_per_second": sum(map(n_tokens, batch)) / seconds}
+        if self.flops:
+            # The backward pass costs two forward passes, or one where the base's weights need no gradient.
+            is_live = self.reference_model is not None or self.start_adapters is not None
+            rate = ((2 if self.peft_model else 3) + is_live) * self.flops.forward(batch) / seconds
+            speed |= {"tflops_per_second": rate / 1e12, "mfu": rate / self.peak_rate}
+        return speed
 
     def counters(self) -> dict[str, float]:
         return {"counters/examples": self.progress.examples, "counters/updates": self.progress.updates}
@@ -312,8 +320,8 @@ class BasicTrainer:
         written_at = time.monotonic()
         with self.progress_bar("Reference", len(job.data.eval) + first_epoch.n_examples) as bar:
             for batch, train in batches:
-                missing = {reference.example_key(example): example for example in batch if example not in cache}
-                if missing := {key: example for key, example in missing.items() if key not in known}:
+                by_key = {reference.example_key(example): example for example in batch}
+                if missing := {key: each for key, each in by_key.items() if key not in known and each not in cache}:
                     known |= missing.keys()
                     unwritten |= self.score_for_cache(scorer, list(missing.values()), train)
                 if unwritten and time.monotonic() - written_at > 60:  # so that an interruption loses little
@@ -474,7 +482,7 @@ class FSDPTrainer(BasicTrainer):
             if offload
             else OffloadPolicy(),
         )
-        sharded.set_gradient_divide_factor(1.0)  # a sum, as the losses are already divided by the global count
+        sharded.set_gradient_divide_factor(1.0)  # a sum, as the losses are already divided by the batch size
         sharded.set_force_sum_reduction_for_comms(True)
         sharded.set_reduce_scatter_unused_params(True, recurse=False)  # an expert may get no token on one worker
         if unit is scorer:

@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
-SHOWN = ("loss/", "/accuracies", "/margins", "grad_norm", "examples_per_second")
+SHOWN = ("loss/", "/accuracies", "/margins", "grad_norm", "examples_per_second", "mfu")
 
 
 class Means:

@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
+from transformers.activations import NewGELUActivation
 from transformers.initialization import no_init_weights
 
 from leandpo.errors import UserError
@@ -49,6 +50,9 @@ def load_model(source: Source, dtype: torch.dtype, n_tokens: int, read_weights: 
     else:
         model = _read_weights(source, config, options)
     model.config.output_router_logits = False  # a mixture of experts adds no balancing loss
+    for name, module in list(model.named_modules()):
+        if isinstance(module, NewGELUActivation):  # the same function in one kernel, where GPT-2 and GPT-J take eight
+            model.set_submodule(name, nn.GELU(approximate="tanh"))
 
     n_known = model.get_input_embeddings().num_embeddings
     if n_tokens > n_known:

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from helpers import ARCHITECTURES, plain_logps, plain_model, relative_error
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from leandpo import attention, head
 from leandpo.batching import Schedule, deal, n_tokens
 from leandpo.examples import Example
+from leandpo.flops import Flops
 from leandpo.logprobs import Scorer
 from leandpo.models import find_blocks, load_model, recompute_in_backward
 from leandpo.packing import by_response
@@ -155,6 +157,20 @@ def test_half_precision_operands_fit_the_gpu_operators():
         logps = head.token_logps(head.Logits(hidden, weight), torch.empty(40, dtype=torch.long, device="meta"))
         logps.sum().backward()
     assert (logps.dtype, hidden.grad.dtype, weight.grad.dtype) == (torch.float32, torch.bfloat16, torch.bfloat16)
+
+
+@pytest.mark.parametrize("architecture", ["gpt_neox", "gpt2", "qwen3", "mixtral", "dbrx"])
+def test_useful_flops_equal_torchs_count_of_the_plain_forward(architecture, tiny):
+    """That pass scores every position and attends to the whole square, so those two parts are scaled to match."""
+    model, length = plain_model(tiny(architecture), experts_implementation="eager"), 20
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(length)[None])
+    counts = {str(name): count for name, count in counter.get_flop_counts()["Global"].items()}
+    flops = Flops.of(model)
+    assert counts["aten.mm"] + counts.get("aten.addmm", 0) == length * (flops.per_token + flops.per_response_token)
+    assert counts["aten.bmm"] == pytest.approx(length**2 * flops.per_attended_token, rel=2e-3)  # and rotary angles
+    # A prompt of 3 and responses of 2 and 3 feed 6 tokens, which attend to 1 + 2 + 3, 4, and 4 + 5.
+    assert Flops(10000, 100, 1).forward([Example([1] * 3, [[1] * 2, [1] * 3])]) == 6_19_05
 
 
 def test_values_return_to_their_responses():

@@ -44,7 +44,7 @@ def cut_back(run, examples, folder):
 
 def assert_identical(actual, expected):
     def untimed(run):
-        return [{key: value for key, value in record.items() if "per_second" not in key} for record in run.read()]
+        return [{k: v for k, v in record.items() if "per_second" not in k and k != "mfu"} for record in run.read()]
 
     assert untimed(actual) == untimed(expected)
     assert all(torch.equal(weight, actual.weights()[name]) for name, weight in expected.weights().items())

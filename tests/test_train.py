@@ -19,6 +19,7 @@ import trainers
 import utils
 from leandpo import models
 from leandpo.errors import UserError
+from leandpo.flops import Flops
 
 LN2 = math.log(2)
 
@@ -304,6 +305,14 @@ def test_the_seed_orders_the_data_and_nothing_else(run, tiny):
     assert_same_run(again, first, helpers.weights_in(tiny()), tolerance=1e-9)
     assert other.series("logps_train/chosen")[0] != first.series("logps_train/chosen")[0]
     assert other.series("logps_eval/chosen")[0] == first.series("logps_eval/chosen")[0]
+
+
+@pytest.mark.parametrize("settings, passes", [([], 3), (["live_reference=true"], 4), (["adapter=lora"], 2)], ids=str)
+def test_utilisation_counts_the_passes_of_an_update(settings, passes, run, arguments, tiny, monkeypatch):
+    monkeypatch.setattr(trainers, "peak_rate", lambda *_: 5e9)
+    (record,) = run("batch_size=15", "n_eval_examples=0", *settings).read()
+    forward = Flops.of(helpers.plain_model(tiny())).forward(helpers.data_of(arguments()).train)
+    assert record["mfu"] == pytest.approx(passes * forward * record["examples_per_second"] / 15 / 5e9)
 
 
 def test_local_dirs(tmp_path):
