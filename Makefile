@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DATA_FLAG := $(if $(DATA),--data "$(DATA)")
 
-.PHONY: install demo imdb test test-slow test-gpu test-install lint bench bench-losses bench-hh bench-memory bench-data
+.PHONY: install demo imdb test test-slow test-gpu test-install lint bench bench-gpu bench-losses bench-hh bench-memory bench-data
 
 install: .venv/core
 
@@ -48,8 +48,13 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy *.py leandpo examples benchmarks
 
+# LONG_DATA=<file or folder> is a local copy of UltraFeedback.
 bench: .venv/bench
-	$(BIN)/python -m benchmarks.speed $(DATA_FLAG)
+	$(BIN)/python -m benchmarks.speed $(DATA_FLAG) $(if $(LONG_DATA),--long-data "$(LONG_DATA)")
+
+# ARGS takes train.py's options, such as ARGS="trainer=BasicTrainer compile=true".
+bench-gpu: .venv/core
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 bench-losses: .venv/bench
 	$(BIN)/python -m benchmarks.trl_losses

@@ -20,7 +20,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import leandpo
-from leandpo.errors import UserError
+from leandpo.errors import UserError, whole_number
 from leandpo.examples import DataKind
 from leandpo.layouts import ASSISTANT, transcript
 from leandpo.prepared import PreparedData, prepare
@@ -54,12 +54,6 @@ def dataset_names(datasets: Any) -> list[str]:
     if not names or not all(name and isinstance(name, str) for name in names):
         raise UserError(f"datasets={datasets} must list names, files, folders or hub ids, as in datasets=[hh]")
     return names
-
-
-def whole_number(key: str, value: Any, minimum: int) -> int:
-    if type(value) is not int or value < minimum:
-        raise UserError(f"{key}={value} must be a whole number, at least {minimum}")
-    return value
 
 
 def get_dataset(

@@ -9,12 +9,13 @@ import hydra
 import numpy as np
 from omegaconf import DictConfig
 
+from leandpo.errors import whole_number
 from leandpo.examples import DataKind
 from leandpo.losses import build_loss
 from leandpo.prepared import Examples
 from leandpo.sources import tokenizer_for
 from leandpo.tokenization import Tokenizer
-from preference_datasets import prepare_data, whole_number
+from preference_datasets import prepare_data
 from utils import get_local_dir, run_script
 
 PARTS = {

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -167,20 +168,16 @@ class BasicTrainer:
         chosen, rejected = (Responses(**{name: values[side] for name, values in padded.items()}) for side in (0, -1))
         return chosen, rejected
 
-    def score_whole_batch(self, own: list[MicroBatch]) -> list[Responses]:
-        """The chosen and rejected responses of all workers' micro-batches, in the global batch's order."""
-        scored = {}  # by position: for each side, each field's row
-        for micro_batch in own:
-            sides = self.concatenated_forward(micro_batch.examples)
-            fields = [{name: value.cpu() for name, value in vars(side).items() if value is not None} for side in sides]
-            for row, position in enumerate([] if micro_batch.is_filler else micro_batch.positions):
-                scored[position] = [{name: value[row].clone() for name, value in side.items()} for side in fields]
-        everyones = {position: sides for part in gather(scored) for position, sides in part.items()}
-        whole = []
-        for rows in zip(*(everyones[position] for position in sorted(everyones)), strict=True):
-            padded = {name: pad_sequence([row[name] for row in rows], batch_first=True) for name in rows[0]}
-            whole.append(Responses(**{name: values.to(self.world.device) for name, values in padded.items()}))
-        return whole
+    @torch.no_grad()
+    def score_with_reference(self, examples: list[Example], keep_logits: bool) -> tuple[Tensor | None, Logits | None]:
+        if self.reference_cache is not None:
+            return to_device(self.reference_cache.read(examples), self.world.device, torch.float32), None
+        if self.reference_model is not None:
+            return self.reference_model(examples, keep_logits=keep_logits)
+        if self.start_adapters is not None:
+            with adapters.as_at_start(self.policy, list(self.weights.values()), self.start_adapters):
+                return self.policy(examples, keep_logits=keep_logits)
+        return None, None
 
     def sum_gradients(self) -> None:
         if self.world.dp_size > 1:
@@ -226,6 +223,23 @@ class BasicTrainer:
         every = 0.1 if sys.stdout.isatty() else 30.0  # a log file keeps every line
         hidden = not (self.world.is_main and total)
         return tqdm(desc=what, total=total, initial=done, unit="ex", file=sys.stdout, mininterval=every, disable=hidden)
+
+    # ---- For losses that see the whole batch, such as KTO
+
+    def score_whole_batch(self, own: list[MicroBatch]) -> list[Responses]:
+        """The chosen and rejected responses of all workers' micro-batches, in the global batch's order."""
+        scored = {}  # by position: for each side, each field's row
+        for micro_batch in own:
+            sides = self.concatenated_forward(micro_batch.examples)
+            fields = [{name: value.cpu() for name, value in vars(side).items() if value is not None} for side in sides]
+            for row, position in enumerate([] if micro_batch.is_filler else micro_batch.positions):
+                scored[position] = [{name: value[row].clone() for name, value in side.items()} for side in fields]
+        everyones = {position: sides for part in gather(scored) for position, sides in part.items()}
+        whole = []
+        for rows in zip(*(everyones[position] for position in sorted(everyones)), strict=True):
+            padded = {name: pad_sequence([row[name] for row in rows], batch_first=True) for name in rows[0]}
+            whole.append(Responses(**{name: values.to(self.world.device) for name, values in padded.items()}))
+        return whole
 
     # ---- Evaluation
 
@@ -308,29 +322,14 @@ class BasicTrainer:
         precision = (Precision.of_reference(config.model), self.rounds_weights(), self.world.device.type)
         folder = reference.cache_folder(job.cache_dir, identity, adapter, precision)
         files = gather(reference.cache_files(folder))[0]  # one view for all workers, while other runs may be writing
-        cache = reference.ReferenceCache(files)
-        known: set[bytes] = set()
-
         first_epoch = replace(self.schedule, n_examples=min(self.schedule.n_examples, len(job.data.train)))
         batches = chain(
             ((batch, False) for batch in self.eval_batches()),
             (([job.data.train[index] for index in indices], True) for indices in first_epoch),
         )
-        unwritten: dict[bytes, np.ndarray] = {}
-        written_at = time.monotonic()
         with self.progress_bar("Reference", len(job.data.eval) + first_epoch.n_examples) as bar:
-            for batch, train in batches:
-                by_key = {reference.example_key(example): example for example in batch}
-                if missing := {key: each for key, each in by_key.items() if key not in known and each not in cache}:
-                    known |= missing.keys()
-                    unwritten |= self.score_for_cache(scorer, list(missing.values()), train)
-                if unwritten and time.monotonic() - written_at > 60:  # so that an interruption loses little
-                    files.append(reference.write_entries(folder, unwritten))
-                    unwritten, written_at = {}, time.monotonic()
-                bar.update(len(batch))
-        if unwritten:
-            files.append(reference.write_entries(folder, unwritten))
-        self.world.say(f"Reference log-probabilities: {len(known)} examples computed, any others were cached.")
+            n_computed = reference.fill(folder, files, batches, partial(self.score_for_cache, scorer), bar.update)
+        self.world.say(f"Reference log-probabilities: {n_computed} examples computed, any others were cached.")
         return reference.ReferenceCache(gather(files)[0])
 
     def score_for_cache(self, scorer: Scorer, batch: list[Example], train: bool) -> dict[bytes, np.ndarray]:
@@ -346,17 +345,6 @@ class BasicTrainer:
         if not all(np.isfinite(values).all() for values in everyones.values()):
             raise UserError("the reference's log-probabilities are not finite: check its weights and its precision")
         return everyones if self.world.is_main else {}
-
-    @torch.no_grad()
-    def score_with_reference(self, examples: list[Example], keep_logits: bool) -> tuple[Tensor | None, Logits | None]:
-        if self.reference_cache is not None:
-            return to_device(self.reference_cache.read(examples), self.world.device, torch.float32), None
-        if self.reference_model is not None:
-            return self.reference_model(examples, keep_logits=keep_logits)
-        if self.start_adapters is not None:
-            with adapters.as_at_start(self.policy, list(self.weights.values()), self.start_adapters):
-                return self.policy(examples, keep_logits=keep_logits)
-        return None, None
 
     # ---- Loading and saving
 
@@ -380,6 +368,8 @@ class BasicTrainer:
             models.receive(block.modules(), world.device)
             if config.adapter.name == "qlora":
                 adapters.quantize(block, precision.compute)
+            if config.get("compile"):
+                models.compile_block(block)
             if config.activation_checkpointing and trainable:
                 models.recompute_in_backward(block)
             self.shard(scorer, block, list(block.modules()))
@@ -470,6 +460,7 @@ class FSDPTrainer(BasicTrainer):
 
     def shard(self, scorer: Scorer, unit: nn.Module, modules: list[nn.Module]) -> None:
         is_mixed = scorer.compute_dtype != torch.float32
+        scorer.needs_autocast = False  # on a GPU it would take the norms back to float32, and keep their inputs so
         offload = self.config.trainer.cpu_offload
         sharded = fully_shard(
             unit,

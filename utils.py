@@ -27,7 +27,7 @@ from leandpo.errors import UserError
 LIBRARIES = ("leandpo", "torch", "transformers", "datasets", "tokenizers", "peft", "bitsandbytes")
 # A resumed run may change these keys, and whatever is under them: they leave its updates the same.
 FREE_KEYS = (
-    *("trainer", "n_workers", "gradient_accumulation_steps", "activation_checkpointing", "live_reference"),
+    *("trainer", "n_workers", "gradient_accumulation_steps", "activation_checkpointing", "live_reference", "compile"),
     *("fsdp_port", "worker_timeout_secs", "model.block_name", "optimizer_kwargs.foreach", "optimizer_kwargs.fused"),
     *("eval_every", "do_first_eval", "eval_batch_size", "sample_during_eval", "n_eval_model_samples"),
     *("exp_name", "local_dirs", "local_run_dir", "keep_checkpoints", "debug", "wandb", "minimum_log_interval_secs"),

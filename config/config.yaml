@@ -64,6 +64,8 @@ max_grad_norm: 10.0
 n_workers: null
 # Recompute each block's activations in the backward pass: about a third slower, in far less memory.
 activation_checkpointing: false
+# Compile each block with torch.compile, once for all lengths. It needs a C++ compiler, and a minute or so to start.
+compile: false
 # Run the reference at every update instead of caching its log-probabilities before training.
 live_reference: false
 # The port where the workers meet. null: any free one.

@@ -28,6 +28,7 @@ class Window:
     size: int | None
 
 
+@torch.compiler.disable  # traced, it would be compiled again for every batch's segments
 def packed_attention(
     module: nn.Module,
     query: Tensor,  # [1, heads, tokens, head size]
@@ -50,7 +51,7 @@ def packed_attention(
 
     if softcap is None and fused_kernel_fits(query, value):
         output = varlen_attn(
-            query,
+            query.contiguous(),  # the output takes its layout, and would be copied and kept twice
             key,
             value,
             segments.query_offsets,

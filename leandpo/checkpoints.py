@@ -120,7 +120,8 @@ def _training_state(weights: dict[str, nn.Parameter], optimizer: Optimizer, loss
 
 
 def save_training_state(folder: Path, weights: dict[str, nn.Parameter], optimizer: Optimizer, loss: nn.Module) -> None:
-    dcp.save(_training_state(weights, optimizer, loss), checkpoint_id=folder / "resume")
+    writer = dcp.FileSystemWriter(folder / "resume", per_thread_copy_ahead=0)  # or a GPU's whole state stays pinned
+    dcp.save(_training_state(weights, optimizer, loss), storage_writer=writer)
 
 
 def load_training_state(folder: Path, weights: dict[str, nn.Parameter], optimizer: Optimizer, loss: nn.Module) -> None:

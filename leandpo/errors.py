@@ -1,5 +1,19 @@
-"""The one exception that users are meant to read."""
+"""The one exception that users are meant to read, and the two checks that most options need."""
+
+from typing import Any
 
 
 class UserError(Exception):
     """A fault the user can fix. The scripts print its message as one line, with no traceback."""
+
+
+def whole_number(key: str, value: Any, minimum: int) -> int:
+    if type(value) is not int or value < minimum:
+        raise UserError(f"{key} must be a whole number from {minimum} up, not {value!r}")
+    return value
+
+
+def true_or_false(key: str, value: Any) -> bool:
+    if not isinstance(value, bool):  # the command line reads "no" as text, which would count as true
+        raise UserError(f"{key} must be true or false, not {value!r}")
+    return value

@@ -14,7 +14,7 @@ import torch
 from leandpo.examples import Example
 from leandpo.models import find_blocks
 
-# NVIDIA's figures for dense bfloat16, in TFLOP/s. The first name that is a word of the device's counts.
+# Rated TFLOP/s in dense bfloat16. The first entry that is found in a device's name counts.
 RATED = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
 
 
@@ -62,7 +62,8 @@ def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOPs per second: the maker's figure, which papers go by, or else the best that a matrix product reaches."""
     if device.type == "cuda" and dtype == torch.bfloat16:
         words = f" {torch.cuda.get_device_name(device).replace('-', ' ')} "
-        if rated := next((rate for name, rate in RATED.items() if f" {name} " in words), None):
+        rated = next((rate for name, rate in RATED.items() if f" {name} " in words), None)
+        if rated and " MIG " not in words:  # which is a slice of a card
             return rated * 1e12
     return matmul_rate(device, dtype, size=8192 if device.type == "cuda" else 768)
 

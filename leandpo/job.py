@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from leandpo import adapters
-from leandpo.errors import UserError
+from leandpo.errors import UserError, true_or_false, whole_number
 from leandpo.models import find_blocks, skeleton
 from leandpo.optimizers import DECAYS, build_optimizer
 from leandpo.prepared import PreparedData
@@ -35,7 +35,8 @@ INTEGERS = {
 }
 NUMBERS = ("lr", "weight_decay", "max_grad_norm", "minimum_log_interval_secs")
 NULLABLE = ("n_epochs", "n_examples", "n_workers", "fsdp_port", "keep_checkpoints", "max_grad_norm")
-FLAGS = ("activation_checkpointing", "live_reference", "do_first_eval", "sample_during_eval", "debug")
+FLAGS = ("activation_checkpointing", "live_reference", "do_first_eval", "sample_during_eval", "debug", "compile")
+NESTED_FLAGS = ("wandb.enabled", "model.trust_remote_code", "trainer.cpu_offload", "adapter.train_embeddings")
 
 
 @dataclass(frozen=True)
@@ -74,17 +75,14 @@ def check_config(config: DictConfig) -> None:
         if config.model[key] is not None:
             config.model[key] = str(config.model[key])  # the command line reads a folder named 7 as a number
     for key in [*INTEGERS, *NUMBERS]:
-        value, least = config[key], INTEGERS.get(key, 0)
-        kinds, kind_name = ((int,), "a whole number") if key in INTEGERS else ((int, float), "a number")
-        if not (value is None and key in NULLABLE) and not (type(value) in kinds and least <= value < math.inf):
-            raise UserError(f"{key} must be {kind_name} from {least} up, not {value!r}")
-    flags = {key: config[key] for key in FLAGS}
-    flags |= {"wandb.enabled": config.wandb.enabled, "model.trust_remote_code": config.model.trust_remote_code}
-    flags |= {"trainer.cpu_offload": config.trainer.get("cpu_offload", False)}
-    flags |= {"adapter.train_embeddings": config.adapter.get("train_embeddings", False)}
-    for key, value in flags.items():
-        if not isinstance(value, bool):  # the command line reads "no" as text, which would count as true
-            raise UserError(f"{key} must be true or false, not {value!r}")
+        if (value := config[key]) is None and key in NULLABLE:
+            continue
+        if key in INTEGERS:
+            whole_number(key, value, INTEGERS[key])
+        elif type(value) not in (int, float) or not 0 <= value < math.inf:
+            raise UserError(f"{key} must be a number from 0 up, not {value!r}")
+    for key in [*FLAGS, *NESTED_FLAGS]:
+        true_or_false(key, OmegaConf.select(config, key, default=False))
     if config.n_epochs is None and config.n_examples is None:
         raise UserError("n_epochs and n_examples are both null, so the run would never end")
     if (config.fsdp_port or 0) > 65535:
@@ -121,7 +119,9 @@ def _check_optimizer(config: DictConfig) -> None:
     for weight in weights:
         weight.grad = torch.ones_like(weight)
     try:
-        build_optimizer(config, weights).step()
+        optimizer: Any = build_optimizer(config, weights)
+        optimizer._accelerator_graph_capture_health_check = lambda: None  # it would start CUDA on the first GPU
+        optimizer.step()
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"optimizer={config.optimizer} cannot be used so: {error}") from None
 

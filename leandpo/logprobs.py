@@ -29,6 +29,7 @@ class Scorer(nn.Module):
         self.model, self.device, self.compute_dtype = model, device, compute_dtype
         self.plain_attention = model.config._attn_implementation
         self.packed = False  # until the probe has passed
+        self.needs_autocast = compute_dtype != torch.float32  # unless FSDP casts the weights
 
     def forward(
         self,
@@ -51,7 +52,7 @@ class Scorer(nn.Module):
         return self._packed_logits(rows) if self.packed else self._plain_logits(rows), rows.targets
 
     def autocast(self) -> AbstractContextManager:
-        return torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
+        return torch.autocast(self.device.type, self.compute_dtype, enabled=self.needs_autocast)
 
     def _packed_logits(self, rows: Rows) -> Logits:
         with self.autocast():
@@ -70,6 +71,7 @@ class Scorer(nn.Module):
             logits = self.model(**rows.inputs, use_cache=False).logits  # [rows, length, V]
         return Logits(logits.flatten(0, 1).index_select(0, rows.predictors))
 
+    @torch.compiler.set_stance("force_eager")
     def sample(self, tokenizer: Any, prompts: Sequence[list[int]], max_length: int) -> list[list[int]]:
         """A batch's samples may be as long as its longest prompt leaves room for, and at least half of `max_length`."""
         width = max(map(len, prompts))
@@ -83,6 +85,7 @@ class Scorer(nn.Module):
         self.model.config._attn_implementation = PACKED
 
     @torch.no_grad()
+    @torch.compiler.set_stance("force_eager")
     def probe(self, max_length: int) -> str | None:
         """Why this model cannot take packed rows, or None if it can."""
         config = self.model.config.get_text_config()

@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from leandpo.errors import UserError
+from leandpo.errors import UserError, true_or_false
 from leandpo.loss_api import Columns as Columns
 from leandpo.loss_api import Loss as Loss
 from leandpo.loss_api import LossOutput as LossOutput
@@ -267,6 +267,4 @@ def number(key: str, value: float, zero: bool = True, below: float = math.inf) -
 
 
 def flag(key: str, value: bool) -> bool:
-    if not isinstance(value, bool):  # the command line reads "no" as a string, which would count as true
-        raise UserError(f"loss.{key} must be true or false, not {value!r}.")
-    return value
+    return true_or_false(f"loss.{key}", value)

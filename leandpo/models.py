@@ -53,6 +53,8 @@ def load_model(source: Source, dtype: torch.dtype, n_tokens: int, read_weights: 
     for name, module in list(model.named_modules()):
         if isinstance(module, NewGELUActivation):  # the same function in one kernel, where GPT-2 and GPT-J take eight
             model.set_submodule(name, nn.GELU(approximate="tanh"))
+        if type(module).__name__ == "DbrxExperts":  # autocast gives its routing weights another dtype than its input
+            module.register_forward_pre_hook(lambda _, inputs: (*inputs[:2], inputs[2].to(inputs[0].dtype)))
 
     n_known = model.get_input_embeddings().num_embeddings
     if n_tokens > n_known:
@@ -124,6 +126,11 @@ def receive(modules: Iterable[nn.Module], device: torch.device) -> None:
         received[tensor] = nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
     for store, name in slots:
         store[name] = received[store[name]]  # type: ignore[index, assignment]
+
+
+def compile_block(block: nn.Module) -> None:
+    """Blocks of one class share the compiled code."""
+    block.forward = torch.compile(block.forward, dynamic=True)  # type: ignore[method-assign]
 
 
 def recompute_in_backward(block: nn.Module) -> None:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from leandpo.errors import UserError
 
+GROUP_ELEMENTS = 2**28
 DECAYS = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1 - progress,
@@ -31,11 +32,12 @@ def build_optimizer(config: DictConfig, parameters: Iterable[Tensor]) -> Optimiz
         options["weight_decay"] = config.weight_decay
     if config.optimizer in ("Adam", "AdamW") and not options.get("foreach"):
         options.setdefault("fused", True)
-    # Batched kernels refuse a mixture of plain tensors and DTensors, or of meshes.
-    by_mesh = defaultdict(list)
+    # Batched kernels refuse a mixture of plain tensors and DTensors, or of meshes, and they copy a whole group's state.
+    groups, n_elements = defaultdict(list), 0
     for parameter in parameters:
-        by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
-    return known[config.optimizer]([{"params": group} for group in by_mesh.values()], **options)
+        groups[getattr(parameter, "device_mesh", None), n_elements // GROUP_ELEMENTS].append(parameter)
+        n_elements += parameter.numel()
+    return known[config.optimizer]([{"params": group} for group in groups.values()], **options)
 
 
 def learning_rate(config: DictConfig, update: int, n_updates: int) -> float:

@@ -8,8 +8,9 @@ without locks.
 import hashlib
 import json
 import os
+import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,31 @@ def write_entries(folder: Path, entries: dict[bytes, np.ndarray]) -> Path:
         file.flush()
         os.fsync(file.fileno())
     return unfinished.rename(unfinished.with_suffix(".arrow"))
+
+
+def fill(
+    folder: Path,
+    files: list[Path],
+    batches: Iterable[tuple[list[Example], bool]],
+    score: Callable[[list[Example], bool], dict[bytes, np.ndarray]],
+    advance: Callable[[int], object],
+) -> int:
+    """Score the examples of each (batch, is for training) that `files` lack, and add files. Returns how many it was."""
+    cache, computed = ReferenceCache(files), set[bytes]()
+    unwritten: dict[bytes, np.ndarray] = {}
+    written_at = time.monotonic()
+    for batch, train in batches:
+        by_key = {example_key(example): example for example in batch}
+        if missing := {key: example for key, example in by_key.items() if key not in computed and example not in cache}:
+            computed |= missing.keys()
+            unwritten |= score(list(missing.values()), train)
+        if unwritten and time.monotonic() - written_at > 60:  # so that an interruption loses little
+            files.append(write_entries(folder, unwritten))
+            unwritten, written_at = {}, time.monotonic()
+        advance(len(batch))
+    if unwritten:
+        files.append(write_entries(folder, unwritten))
+    return len(computed)
 
 
 class ReferenceCache:

@@ -5,9 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig
 
 from leandpo.tokenization import stop_token_ids
+
+# cuDNN's attention, which recent GPUs prefer, makes a new plan for each length, and so for each token.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @torch.no_grad()
@@ -41,7 +45,10 @@ def sample(
     # generate() takes whatever is not set from the model's own settings, such as a repetition penalty.
     model.generation_config = GenerationConfig(do_sample=False, eos_token_id=stops, pad_token_id=pad, use_cache=True)
     processors = [keep_drawn_token] if temperature else []
-    output = model.generate(input_ids, attention_mask=mask, max_new_tokens=max_new_tokens, logits_processor=processors)
+    with sdpa_kernel(WITHOUT_CUDNN):
+        output = model.generate(
+            input_ids, attention_mask=mask, max_new_tokens=max_new_tokens, logits_processor=processors
+        )
     continuations = []
     for tokens in output[:, width:].tolist():
         end = next((position + 1 for position, token in enumerate(tokens) if token in stops), len(tokens))

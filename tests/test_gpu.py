@@ -6,12 +6,19 @@ import torch
 from test_forward import assert_equals_plain_forward, probed_scorer, random_examples
 from test_resume import cut_back
 
-from leandpo import attention
+from benchmarks import gpu
+from leandpo import attention, launch
 from leandpo.metrics import Means
 from trainers import BasicTrainer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 CUDA = torch.device("cuda")
+
+
+@pytest.fixture(autouse=True)
+def spawned_workers(monkeypatch):
+    """The fork server imports bitsandbytes, which starts CUDA, and CUDA does not survive a fork."""
+    monkeypatch.setattr(launch, "START_METHOD", "spawn")
 
 
 @pytest.mark.parametrize("architecture", ["gpt_neox", "llama", "mistral", "gemma2", "mixtral"])
@@ -27,6 +34,16 @@ def test_the_fused_kernel_equals_the_plain_forward(architecture, tiny, monkeypat
     scorer = probed_scorer(tiny(architecture), torch.bfloat16, CUDA)
     assert scorer.packed
     assert_equals_plain_forward(scorer, tiny(architecture), random_examples(0), tolerance=5e-2)
+
+
+@pytest.mark.parametrize("trainer", ["BasicTrainer", "FSDPTrainer"])
+def test_pythias_blocks_train_in_bfloat16_as_in_float32(trainer, tmp_path):
+    """Two blocks of the 2.8B model's shape, on HH's lengths: the fused kernel against one call per segment."""
+    model, batches = gpu.save_random_pythia(tmp_path, layers=2), gpu.random_batches(3, batch_size=16)
+    exact = gpu.train(model, batches, [f"trainer={trainer}", "model.fsdp_policy_mp=null"])
+    mixed = gpu.train(model, batches, [f"trainer={trainer}"])
+    assert mixed.losses[0] == pytest.approx(0.6931, abs=1e-3)
+    assert mixed.grad_norms == pytest.approx(exact.grad_norms, rel=5e-2)
 
 
 def test_an_update_waits_for_the_device_once(arguments, monkeypatch):
@@ -48,7 +65,7 @@ def test_an_update_waits_for_the_device_once(arguments, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    helpers.run_with(arguments("model.fsdp_policy_mp=bfloat16", "gradient_accumulation_steps=3"), work)
+    helpers.run_with(arguments("model.fsdp_policy_mp=bfloat16", "gradient_accumulation_steps=3", "n_workers=1"), work)
 
 
 @pytest.mark.parametrize(

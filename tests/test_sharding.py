@@ -37,6 +37,27 @@ def one_process(tmp_path_factory, tiny, pairs):
     return helpers.run(helpers.small_run(tiny("gpt_neox"), pairs, folder, folder / "run", "max_grad_norm=1"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["basic-1-accumulated", "fsdp-2-offloaded", "tp-2"])
+def test_compiled_blocks_follow_one_process_and_compile_once(layout, one_process, arguments, tiny):
+    settings = [f"model.name_or_path={tiny('gpt_neox')}", "max_grad_norm=1", "compile=true", "sample_during_eval=true"]
+    compiled = helpers.Run(helpers.run_with(arguments(*settings, *LAYOUTS[layout]), train_without_recompiling))
+    assert_same_run(compiled, one_process, weights_in(tiny("gpt_neox")))
+
+
+def train_without_recompiling(job):
+    graphs = []
+
+    class Counted(get_class(job.config.trainer._target_)):
+        def update(self, *arguments):
+            must_stop = super().update(*arguments)
+            graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+            return must_stop
+
+    Counted(job).train()
+    assert graphs[0] == graphs[-1] > 0
+
+
 def test_one_process_equals_a_plain_training_loop(one_process, arguments, tiny):
     data = helpers.data_of(arguments())
     policy, reference = plain_model(tiny("gpt_neox")), plain_model(tiny("gpt_neox"))

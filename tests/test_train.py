@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import os
+import re
 import shutil
 import weakref
 
@@ -17,7 +18,8 @@ from test_forward import Operations
 
 import trainers
 import utils
-from leandpo import models
+from benchmarks import gpu
+from leandpo import models, optimizers
 from leandpo.errors import UserError
 from leandpo.flops import Flops
 
@@ -313,6 +315,25 @@ def test_utilisation_counts_the_passes_of_an_update(settings, passes, run, argum
     (record,) = run("batch_size=15", "n_eval_examples=0", *settings).read()
     forward = Flops.of(helpers.plain_model(tiny())).forward(helpers.data_of(arguments()).train)
     assert record["mfu"] == pytest.approx(passes * forward * record["examples_per_second"] / 15 / 5e9)
+
+
+@pytest.mark.parametrize("trainer", ["BasicTrainer", "FSDPTrainer"])
+def test_dbrx_trains_in_mixed_precision(trainer, run, tiny):
+    settings = [f"model.name_or_path={tiny('dbrx')}", f"trainer={trainer}", "n_examples=7", "n_eval_examples=0"]
+    mixed, exact = run(*settings, "model.fsdp_policy_mp=bfloat16"), run(*settings)
+    assert mixed.series("grad_norm") == pytest.approx(exact.series("grad_norm"), rel=0.1)
+
+
+def test_splitting_the_optimisers_groups_changes_no_update(run, tiny, monkeypatch):
+    whole = run("optimizer=RMSprop", "lr=1e-4", "warmup_steps=2")
+    monkeypatch.setattr(optimizers, "GROUP_ELEMENTS", 5000)
+    assert len(optimizers.build_optimizer(compose([]), helpers.plain_model(tiny()).parameters()).param_groups) > 3
+    assert_same_run(run("optimizer=RMSprop", "lr=1e-4", "warmup_steps=2"), whole, helpers.weights_in(tiny()), 1e-9)
+
+
+def test_the_gpu_benchmark_runs_on_a_cpu(capsys):
+    gpu.main(["--layers=1", "--width=80", "--updates=2", "--batch-size=1", "model.fsdp_policy_mp=null"])
+    assert re.search(r"Losses: 0\.6931 .*Utilisation.*\d%.*One epoch", capsys.readouterr().out, re.DOTALL)
 
 
 def test_local_dirs(tmp_path):

@@ -8,22 +8,18 @@ from typing import Any
 import torch
 from omegaconf import ListConfig, OmegaConf
 
-from leandpo.errors import UserError
+from leandpo.errors import UserError, true_or_false, whole_number
 
 SMALLEST = {"n_prompts": 1, "n_test_prompts": 0, "n_samples": 2, "max_new_tokens": 1, "batch_size": 1, "seed": 0}
 SMALLEST |= {"judge.n_parallel": 1, "judge.max_retries": 0}
 FLAGS = ("include_start", "last_only", "model.trust_remote_code")
-ABSENT = object()
 
 
 def check_options(options: Any) -> None:
     for key, least in SMALLEST.items():
-        value = OmegaConf.select(options, key, default=ABSENT)
-        if value is not ABSENT and (type(value) is not int or value < least):
-            raise UserError(f"{key} must be a whole number from {least} up, not {value!r}")
+        whole_number(key, OmegaConf.select(options, key, default=least), least)
     for key in FLAGS:
-        if not isinstance(value := OmegaConf.select(options, key, default=False), bool):
-            raise UserError(f"{key} must be true or false, not {value!r}")
+        true_or_false(key, OmegaConf.select(options, key, default=False))
     if "api_key" in options or "api_key" in options.get("judge", {}):
         raise UserError("a key is no option, so that it is never saved: set OPENAI_API_KEY in the environment")
 

@@ -1,0 +1,104 @@
+"""Time the DPO paper's Pythia-2.8B epoch on one GPU, with no download: python -m benchmarks.gpu [OPTION=VALUE ...]
+
+Random weights of that shape train on random tokens with HH's lengths, in the settings of experiment=pythia28_dpo.
+Further arguments override them as they would in train.py. It needs 80 GB on the card, or activation_checkpointing=true
+and about 48 GB, and 6 GB of temporary disk.
+"""
+
+import argparse
+import gc
+import random
+import sys
+import tempfile
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, logging
+
+from benchmarks.harness import DEVICE, Batches, Result, compose, ours
+from leandpo.batching import n_tokens
+from leandpo.errors import UserError
+from leandpo.examples import Example
+from leandpo.flops import Flops, peak_rate
+from leandpo.job import Precision
+from leandpo.models import skeleton
+from leandpo.sources import Source
+
+# The mean length in each sixteenth of HH's prompts and responses: Pythia's tokens, cut to a max_length of 512.
+PROMPT_LENGTHS = [16, 19, 21, 27, 42, 61, 76, 93, 110, 128, 148, 173, 204, 243, 270, 353]
+RESPONSE_LENGTHS = [6, 10, 13, 16, 20, 23, 27, 32, 37, 43, 51, 59, 70, 84, 109, 183]
+EPOCH_PAIRS, VOCABULARY, HEAD_SIZE = 160_800, 50_304, 80
+SETTINGS = ["trainer=FSDPTrainer", "model.fsdp_policy_mp=bfloat16", "gradient_accumulation_steps=2"]
+SETTINGS += ["optimizer=RMSprop", "lr=5e-7", "warmup_steps=150", "max_grad_norm=10"]
+
+
+def save_random_pythia(folder: Path, layers: int = 32, width: int = 2560) -> str:
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // HEAD_SIZE}
+    config = AutoConfig.for_model("gpt_neox", vocab_size=VOCABULARY, num_hidden_layers=layers, **sizes)
+    torch.manual_seed(0)
+    with DEVICE:
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return str(folder)
+
+
+def random_batches(count: int, batch_size: int) -> Batches:
+    rng = random.Random(0)
+
+    def tokens(lengths: list[int]) -> list[int]:
+        return rng.choices(range(VOCABULARY), k=rng.choice(lengths))
+
+    def pair() -> Example:
+        return Example(tokens(PROMPT_LENGTHS), [tokens(RESPONSE_LENGTHS), tokens(RESPONSE_LENGTHS)])
+
+    return [[pair() for _ in range(batch_size)] for _ in range(count)]
+
+
+def train(model: str, batches: Batches, overrides: Sequence[str]) -> Result:
+    return ours(model, batches, overrides=[*SETTINGS, *overrides])
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("overrides", nargs="*", metavar="OPTION=VALUE")
+    for name, default in [("updates", 30), ("batch-size", 64), ("layers", 32), ("width", 2560)]:
+        parser.add_argument(f"--{name}", type=int, default=default)
+    args = parser.parse_args(arguments)
+    if min(args.updates, args.batch_size, args.layers, args.width) < 1 or args.width % HEAD_SIZE:
+        parser.error(f"the numbers must be at least 1, and --width a multiple of {HEAD_SIZE}")
+    if DEVICE.type != "cuda" and args.layers > 2:
+        parser.error("there is no GPU here. To try it on a CPU: --layers 1 --width 80 --updates 2 --batch-size 2")
+
+    logging.disable_progress_bar()
+    peak = peak_rate(DEVICE, Precision.of_policy(compose(*SETTINGS, *args.overrides).model).compute)
+    warm_up, *batches = random_batches(1 + args.updates, args.batch_size)
+    with tempfile.TemporaryDirectory() as folder:
+        model = save_random_pythia(Path(folder), args.layers, args.width)
+        flops = Flops.of(skeleton(Source(model).config(), trust_remote_code=False))
+        train(model, [warm_up], args.overrides)  # pays for loading kernels, and for compiling
+        gc.collect()
+        result = train(model, batches, args.overrides)
+
+    assert flops
+    pairs = list(chain(*batches))
+    rate = 4 * flops.forward(pairs) / result.seconds  # the reference, the policy, and its backward pass at 2
+    print(f"\n{torch.cuda.get_device_name() if DEVICE.type == 'cuda' else 'CPU'}, {' '.join(args.overrides)}")
+    print(
+        f"{args.updates} updates of {args.batch_size} pairs, {sum(map(n_tokens, pairs)) / len(pairs):.0f} tokens each"
+    )
+    print(f"Losses: {result.losses[0]:.4f} at first, {result.losses[-1]:.4f} at the end")
+    print(f"Seconds: {result.seconds:.1f}, of which the reference pass took {result.reference_seconds:.1f}")
+    print(f"Utilisation on useful tokens: {rate / peak:.0%} of {peak / 1e12:.3g} TFLOP/s")
+    print(
+        f"One epoch of HH, without evaluating and saving: {EPOCH_PAIRS / len(pairs) * result.seconds / 60:.0f} minutes"
+    )
+    if DEVICE.type == "cuda":
+        print(f"Peak memory: {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:])
+    except UserError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,73 @@
+"""Each technique's own share: our trainer with that one taken away, against our trainer as it is."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.harness import OURS, Batches, Result, Rival, ours, race
+from benchmarks.workloads import folded, in_batches, typical
+from leandpo import attention, logprobs, models
+from leandpo.examples import Example
+from leandpo.head import Logits
+from leandpo.packing import Rows, Segments, packed_row
+
+
+def replacing(owner: Any, name: str, stand_in: Any) -> Rival:
+    def rival(model: str, batches: Batches) -> Result:
+        with patch.object(owner, name, stand_in):
+            return ours(model, batches)
+
+    return rival
+
+
+def prompt_twice(examples: Sequence[Example], device: torch.device) -> Rows:
+    return packed_row([Example(each.prompt, [response]) for each in examples for response in each.responses], device)
+
+
+def dense_attention(
+    _: Any, query: Tensor, key: Tensor, value: Tensor, __: Any, segments: Segments, **keywords: Any
+) -> Any:
+    """One call over the whole row, under a [tokens, tokens] mask."""
+    visible = torch.zeros(query.shape[2], query.shape[2], dtype=torch.bool, device=query.device)
+    keys = segments.key_index.split(segments.key_lengths)
+    for rows, own_keys in zip(visible.split(segments.query_lengths), keys, strict=True):
+        rows[:, own_keys] = True
+    output = F.scaled_dot_product_attention(query, key, value, visible.tril(), scale=keywords.get("scaling"))
+    return output.transpose(1, 2), None
+
+
+def with_dense_mask(model: str, batches: Batches) -> Result:
+    with patch.dict(attention.AttentionInterface._global_mapping, {attention.PACKED: dense_attention}):
+        return ours(model, batches)
+
+
+def all_logits_kept(logits: Logits, targets: Tensor) -> Tensor:
+    return logits[:].log_softmax(1).gather(1, targets[:, None])[:, 0]
+
+
+def compare(random_model: str, pretrained: str, pairs: list[Example], steps: int) -> None:
+    print("## Techniques of the body, each taken away in turn: the random model")
+    rivals: dict[str, Rival] = {
+        OURS: ours,
+        "each prompt twice, still without padding": replacing(logprobs, "packed_row", prompt_twice),
+        "each prompt twice, in padded rows": replacing(logprobs.Scorer, "probe", lambda *_: "benchmark"),
+        "attention under a dense mask": with_dense_mask,
+        "activation checkpointing, which TRL has by default": partial(
+            ours, overrides=["activation_checkpointing=true"]
+        ),
+    }
+    race(rivals, random_model, typical(in_batches(folded(pairs)), steps), rounds=3)
+
+    print(f"## Techniques of the head and the step, each taken away in turn: {pretrained}")
+    rivals = {
+        OURS: ours,
+        "the responses' logits all kept, not recomputed": replacing(logprobs, "token_logps", all_logits_kept),
+        "AdamW not fused": partial(ours, overrides=["+optimizer_kwargs.fused=false"]),
+        "GELU not fused": replacing(models, "NewGELUActivation", type(None)),
+    }
+    race(rivals, pretrained, typical(in_batches(pairs), 2), rounds=3)

@@ -1,0 +1,74 @@
+"""The benchmarks' pairs, batches and random models."""
+
+import io
+import random
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from itertools import chain
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import utils
+from benchmarks.harness import Batches, compose
+from leandpo.batching import n_tokens
+from leandpo.errors import UserError
+from leandpo.examples import Example
+from leandpo.sources import tokenizer_for
+from preference_datasets import prepare_data
+
+BATCH_SIZE = 8
+LAYERS, SMALL_VOCABULARY = 3, 512  # with the default width the head is then 2% of the work, much as at 2.8B
+
+
+def read_pairs(dataset: str, model: str, max_length: int = 512) -> list[Example]:
+    """Up to 4,000 random training pairs, as train.py would cut them."""
+    config = compose(f"model.name_or_path={model}", f"max_length={max_length}", "n_eval_examples=0")
+    config.datasets = [dataset]
+    cache = utils.get_local_dir(config.local_dirs)
+    with redirect_stdout(io.StringIO()):
+        pairs = prepare_data(config, tokenizer_for(config.model), "pairs", (), cache).train
+    if len(pairs) < 10 * BATCH_SIZE:
+        raise UserError(f"{dataset} has {len(pairs)} usable pairs, and the benchmark needs {10 * BATCH_SIZE}")
+    return [pairs[index] for index in random.Random(0).sample(range(len(pairs)), min(len(pairs), 4000))]
+
+
+def folded(pairs: list[Example]) -> list[Example]:
+    """The same lengths in the random model's small vocabulary."""
+
+    def fold(tokens: list[int]) -> list[int]:
+        return [token % SMALL_VOCABULARY for token in tokens]
+
+    return [Example(fold(pair.prompt), list(map(fold, pair.responses))) for pair in pairs]
+
+
+def in_batches(pairs: list[Example], size: int = BATCH_SIZE) -> Batches:
+    return [pairs[start : start + size] for start in range(0, len(pairs) - size + 1, size)]
+
+
+def longer_row(pair: Example) -> int:
+    return len(pair.prompt) + max(map(len, pair.responses))
+
+
+def waste(batches: Batches) -> float:
+    """Tokens in padded rows, per token of the pairs with each prompt once. It largely decides the ratios."""
+    return sum(2 * len(batch) * max(map(longer_row, batch)) for batch in batches) / sum(map(n_tokens, chain(*batches)))
+
+
+def typical(
+    batches: Batches, count: int, key: Callable[[list[Example]], float] = lambda batch: waste([batch])
+) -> Batches:
+    """Batches at evenly spaced ranks. A few drawn at random would mostly measure the luck of the draw."""
+    ranked = sorted(batches, key=key)
+    picked = [ranked[int((n + 0.5) / count * len(ranked))] for n in range(count)]
+    print(f"{count} batches; padded rows hold {waste(picked):.2f}x our tokens ({waste(batches):.2f}x in all batches)")
+    return picked
+
+
+def random_model(folder: Path, width: int, vocabulary: int, layers: int = LAYERS) -> str:
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": max(1, width // 64)}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("gpt_neox", vocab_size=vocabulary, num_hidden_layers=layers, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)
