@@ -56,40 +56,6 @@ def dataset_names(datasets: Any) -> list[str]:
     return names
 
 
-def get_dataset(
-    name: str, split: str, silent: bool = False, cache_dir: str | None = None, sources: Mapping[str, Any] | None = None
-) -> dict[str, dict[str, Any]]:
-    """The "train" or "test" side of a dataset as text: {prompt: {"responses", "pairs", "sft_target"}}.
-
-    This is the DPO paper's function and format, for scripts and notebooks: the same rows and hold-out as in training,
-    all in memory, with chats as Human/Assistant transcripts. `sources` defaults to those of config.yaml.
-    """
-    if split not in ("train", "test"):
-        raise UserError(f"the split must be train or test, not {split}")
-    if sources is None:
-        sources = DictConfig(OmegaConf.load(Path(__file__).parent / "config" / "config.yaml")).sources
-    records, report = read_side(*find_splits(name, sources, cache_dir, with_test=True), held_out=split == "test")
-
-    data: dict[str, dict[str, Any]] = {}
-    passes: dict[DataKind, Report] = {"pairs": report, "chosen": Report(report.name)}
-    for kind, notes in passes.items():
-        for place, record in pool_scores(records, kind, notes):
-            for example in select(record, kind, place, notes):
-                prompt, responses = transcript(example.prompt), [transcript(text) for text in example.responses]
-                if not isinstance(example.prompt, str):
-                    prompt = f"\n\nTools: {json.dumps(example.tools)}" * bool(example.tools) + prompt + ASSISTANT
-                    responses = [response.removeprefix(ASSISTANT) for response in responses]
-                entry = data.setdefault(prompt, {"responses": [], "pairs": [], "sft_target": responses[0]})
-                entry["responses"] += [response for response in responses if response not in entry["responses"]]
-                if kind == "pairs":
-                    entry["pairs"].append(tuple(map(entry["responses"].index, responses)))
-                else:
-                    entry["sft_target"] = responses[0]
-    if not silent:
-        print(f"{report.name}: {len(data):,} {split} prompts", *report.notes(), sep="\n  ")
-    return data
-
-
 def find_splits(
     name: str, sources: Mapping[str, Any], cache_dir: str | None, with_test: bool
 ) -> tuple[Split, Split | None]:
@@ -226,3 +192,37 @@ def from_loader(source: DataSource, split: str, cache_dir: str | None) -> Split:
     return Split(
         label, source, content, lambda: ((Place(label, n), json.loads(line)) for n, line in enumerate(lines, 1))
     )
+
+
+def get_dataset(
+    name: str, split: str, silent: bool = False, cache_dir: str | None = None, sources: Mapping[str, Any] | None = None
+) -> dict[str, dict[str, Any]]:
+    """The "train" or "test" side of a dataset as text: {prompt: {"responses", "pairs", "sft_target"}}.
+
+    This is the DPO paper's function and format, for scripts and notebooks: the same rows and hold-out as in training,
+    all in memory, with chats as Human/Assistant transcripts. `sources` defaults to those of config.yaml.
+    """
+    if split not in ("train", "test"):
+        raise UserError(f"the split must be train or test, not {split}")
+    if sources is None:
+        sources = DictConfig(OmegaConf.load(Path(__file__).parent / "config" / "config.yaml")).sources
+    records, report = read_side(*find_splits(name, sources, cache_dir, with_test=True), held_out=split == "test")
+
+    data: dict[str, dict[str, Any]] = {}
+    passes: dict[DataKind, Report] = {"pairs": report, "chosen": Report(report.name)}
+    for kind, notes in passes.items():
+        for place, record in pool_scores(records, kind, notes):
+            for example in select(record, kind, place, notes):
+                prompt, responses = transcript(example.prompt), [transcript(text) for text in example.responses]
+                if not isinstance(example.prompt, str):
+                    prompt = f"\n\nTools: {json.dumps(example.tools)}" * bool(example.tools) + prompt + ASSISTANT
+                    responses = [response.removeprefix(ASSISTANT) for response in responses]
+                entry = data.setdefault(prompt, {"responses": [], "pairs": [], "sft_target": responses[0]})
+                entry["responses"] += [response for response in responses if response not in entry["responses"]]
+                if kind == "pairs":
+                    entry["pairs"].append(tuple(map(entry["responses"].index, responses)))
+                else:
+                    entry["sft_target"] = responses[0]
+    if not silent:
+        print(f"{report.name}: {len(data):,} {split} prompts", *report.notes(), sep="\n  ")
+    return data

@@ -68,6 +68,9 @@ class BasicTrainer:
         self.flops = Flops.of(models.skeleton(job.policy.config(), job.policy.trust_remote_code))
         self.peak_rate = dist.get_world_size() * peak_rate(self.world.device, Precision.of_policy(config.model).compute)
 
+        self.policy: Scorer
+        self.weights: dict[str, nn.Parameter]  # those that are trained
+        self.peft_model: Any  # the policy's wrapper, if it has adapters
         # The reference is one of these three, or there is none.
         self.reference_cache: reference.ReferenceCache | None = None
         self.reference_model: Scorer | None = None
@@ -143,7 +146,7 @@ class BasicTrainer:
         if hasattr(self.loss, "batch_columns"):
             with torch.no_grad():
                 columns |= self.loss.batch_columns(*self.score_whole_batch(own), columns)  # type: ignore[operator]
-        adapters.set_dropout(self.policy, train)
+        adapters.set_dropout(self.policy, train)  # only while the caller works on these micro-batches
         for micro_batch in own:
             positions = to_device(micro_batch.positions, device)
             yield micro_batch, {key: values[positions] for key, values in columns.items()}
@@ -165,6 +168,7 @@ class BasicTrainer:
         mask = torch.ones_like(logps, dtype=torch.bool)
         fields = {"logps": logps, "mask": mask, "reference_logps": reference_logps, "vocab_term": terms}
         padded = {name: by_response(values, examples) for name, values in fields.items() if values is not None}
+        # Where an example has one response, as in SFT, the two sides are the same.
         chosen, rejected = (Responses(**{name: values[side] for name, values in padded.items()}) for side in (0, -1))
         return chosen, rejected
 
@@ -369,7 +373,7 @@ class BasicTrainer:
             if config.adapter.name == "qlora":
                 adapters.quantize(block, precision.compute)
             if config.get("compile"):
-                models.compile_block(block)
+                block.forward = torch.compile(block.forward, dynamic=True)  # type: ignore[method-assign]
             if config.activation_checkpointing and trainable:
                 models.recompute_in_backward(block)
             self.shard(scorer, block, list(block.modules()))
@@ -460,7 +464,6 @@ class FSDPTrainer(BasicTrainer):
 
     def shard(self, scorer: Scorer, unit: nn.Module, modules: list[nn.Module]) -> None:
         is_mixed = scorer.compute_dtype != torch.float32
-        scorer.needs_autocast = False  # on a GPU it would take the norms back to float32, and keep their inputs so
         offload = self.config.trainer.cpu_offload
         sharded = fully_shard(
             unit,

@@ -22,7 +22,7 @@ from leandpo.batching import n_tokens
 from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.flops import Flops, peak_rate
-from leandpo.job import Precision
+from leandpo.job import Precision, check_config
 from leandpo.models import skeleton
 from leandpo.sources import Source
 
@@ -71,7 +71,11 @@ def main(arguments: Sequence[str]) -> None:
         parser.error("there is no GPU here. To try it on a CPU: --layers 1 --width 80 --updates 2 --batch-size 2")
 
     logging.disable_progress_bar()
-    peak = peak_rate(DEVICE, Precision.of_policy(compose(*SETTINGS, *args.overrides).model).compute)
+    if fixed := {"batch_size", "n_examples", "n_epochs", "n_workers"} & {each.split("=")[0] for each in args.overrides}:
+        parser.error(f"{min(fixed)} is set here: there is one worker, and --batch-size and --updates choose its work")
+    config = compose(*SETTINGS, *args.overrides)
+    check_config(config)
+    peak = peak_rate(DEVICE, Precision.of_policy(config.model).compute)
     warm_up, *batches = random_batches(1 + args.updates, args.batch_size)
     with tempfile.TemporaryDirectory() as folder:
         model = save_random_pythia(Path(folder), args.layers, args.width)
@@ -82,7 +86,8 @@ def main(arguments: Sequence[str]) -> None:
 
     assert flops
     pairs = list(chain(*batches))
-    rate = 4 * flops.forward(pairs) / result.seconds  # the reference, the policy, and its backward pass at 2
+    passes = 4 if config.adapter.name == "none" else 3  # the reference, the policy, and its backward pass at 2 or 1
+    rate = passes * flops.forward(pairs) / result.seconds
     print(f"\n{torch.cuda.get_device_name() if DEVICE.type == 'cuda' else 'CPU'}, {' '.join(args.overrides)}")
     print(
         f"{args.updates} updates of {args.batch_size} pairs, {sum(map(n_tokens, pairs)) / len(pairs):.0f} tokens each"

@@ -77,14 +77,13 @@ def utilisation(model: str, pairs: list[Example], args: argparse.Namespace, fold
 
 def pretrained(pairs: list[Example], args: argparse.Namespace) -> None:
     print(f"## {args.model}, random batches")
-    race(MAIN_RIVALS, args.model, typical(in_batches(pairs), 2), rounds=2)
+    race(MAIN_RIVALS, args.model, typical(in_batches(pairs), 2), rounds=3)
 
 
-def long_responses(model: str, args: argparse.Namespace) -> None:
+def long_responses(model: str, pairs: list[Example]) -> None:
     print("## The random model on UltraFeedback, where prompts are short and responses long")
-    if args.data and not args.long_data:
+    if not pairs:
         return print("Skipped: with a local --data, name a local copy with --long-data too.\n")
-    pairs = folded(read_pairs(args.long_data or "ultrafeedback_binarized", args.model, max_length=1024))
     prompt, responses = sum(len(each.prompt) for each in pairs), sum(len(r) for each in pairs for r in each.responses)
     print(f"{len(pairs)} pairs; mean prompt {prompt / len(pairs):.0f}, mean response {responses / len(pairs) / 2:.0f}")
     race(MAIN_RIVALS, model, typical(in_batches(pairs), 2), rounds=3)
@@ -96,7 +95,7 @@ def mixed_precision(model: str, pairs: list[Example], args: argparse.Namespace) 
         return print("Skipped: this CPU only emulates bfloat16. --parts bf16 runs it all the same.\n")
     rivals: dict[str, Rival] = {name: partial(rival, bf16=True) for name, rival in MAIN_RIVALS.items()}  # type: ignore[call-arg]
     rivals[OURS] = partial(ours, overrides=["model.fsdp_policy_mp=bfloat16"])
-    race(rivals, model, typical(in_batches(pairs), args.steps), args.rounds, tolerance=2e-2)
+    race(rivals, model, typical(in_batches(pairs), args.steps), args.rounds, tolerance=5e-3)
 
 
 def scale(model: str, pairs: list[Example]) -> None:
@@ -159,6 +158,8 @@ def main() -> None:
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
     print(f"{hardware}; {libraries}; float32; {BATCH_SIZE} pairs per batch\n")
     pairs = read_pairs(args.data or "hh", args.model)
+    has_long_data = "long" in args.parts and (args.long_data or not args.data)
+    long_pairs = read_pairs(args.long_data or "ultrafeedback_binarized", args.model, 1024) if has_long_data else []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model = random_model(folder / "body", args.width, SMALL_VOCABULARY)
@@ -169,7 +170,7 @@ def main() -> None:
         if "pretrained" in args.parts:
             pretrained(pairs, args)
         if "long" in args.parts:
-            long_responses(model, args)
+            long_responses(model, folded(long_pairs))
         if "bf16" in args.parts:
             mixed_precision(model, folded(pairs), args)
         if "techniques" in args.parts:

@@ -4,6 +4,7 @@
         model or adapter, tokenizer   as transformers and peft save them
         resume/                       trained weights, optimiser and loss state, by torch.distributed.checkpoint
         leandpo.json                  the format's version and the run's progress
+        policy.pt                     in LATEST only: the weights again, as the DPO paper's code saves them
 
 A checkpoint is written under another name and then renamed, so it is whole or absent. It needs no random state or
 data position beyond the progress: both are functions of the seed and the number of the update.

@@ -45,7 +45,7 @@ class Flops:
             width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
             head = skeleton.get_output_embeddings().weight.numel()
             return cls(2 * weights, 4 * width * config.num_hidden_layers, 2 * head)
-        except AttributeError:
+        except Exception:  # unknown configs fail in unknown ways, and a logged figure must not stop a run
             return None
 
     def forward(self, examples: Iterable[Example]) -> float:
@@ -70,7 +70,8 @@ def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 @functools.cache
 def matmul_rate(device: torch.device, dtype: torch.dtype, size: int, tries: int = 3) -> float:
-    matrix, seconds = torch.full((size, size), 0.01, dtype=dtype, device=device), []
+    generator = torch.Generator(device)  # random, since a GPU multiplies constants faster
+    matrix, seconds = torch.randn(size, size, dtype=dtype, device=device, generator=generator), []
     for _ in range(tries):
         started = time.perf_counter()
         (matrix @ matrix)[0, 0].item()  # which waits for the device

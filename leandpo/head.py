@@ -1,4 +1,4 @@
-"""The LM head, on response tokens only and a chunk at a time: no [tokens, vocabulary] tensor is ever held."""
+"""The LM head, on response tokens only and a chunk at a time: a packed row never has a [tokens, V] tensor."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

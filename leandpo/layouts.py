@@ -1,6 +1,6 @@
 """Rows in any layout to one record type.
 
-`LAYOUTS` lists the layouts by the columns that give them away. To add one, write a function and add its line.
+Start at the end: `find_layout` looks a file's columns up in `LAYOUTS`. To add a layout, write a function and add its line.
 """
 
 import json
@@ -86,6 +86,18 @@ def flag(row: Row, column: str) -> bool | None:
     return LABELS.get(word)
 
 
+def structured(row: Row, column: str) -> list[Any]:
+    """An optional list, which CSV files and some datasets keep as JSON text."""
+    value = optional(row, column) or []
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError:
+        value = None
+    if not isinstance(value, list):
+        raise UserError(f"{column} holds {row[column]!r:.40}, not a list. To ignore it: columns: {{{column}: null}}")
+    return value
+
+
 def text(row: Row, column: str) -> Text:
     value = required(row, column)
     if isinstance(value, dict):
@@ -126,6 +138,16 @@ def is_blank(value: Text) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return not any(turn["content"].strip() or turn.get("tool_calls") for turn in value)
+
+
+def transcript(text: Text) -> str:
+    if isinstance(text, str):
+        return text
+    return "".join(
+        f"\n\n{'Human' if turn['role'] == 'user' else turn['role'].capitalize()}: {turn['content']}"
+        + "".join(map(json.dumps, turn.get("tool_calls", [])))
+        for turn in text
+    )
 
 
 # ---- Prompts
@@ -174,16 +196,6 @@ def as_chat(base: Record) -> Record:
     return replace(base, prompt=chat.prompt, responses=chat.responses)
 
 
-def transcript(text: Text) -> str:
-    if isinstance(text, str):
-        return text
-    return "".join(
-        f"\n\n{'Human' if turn['role'] == 'user' else turn['role'].capitalize()}: {turn['content']}"
-        + "".join(map(json.dumps, turn.get("tool_calls", [])))
-        for turn in text
-    )
-
-
 def history(row: Row) -> list[Message]:
     """Earlier turns, kept as messages or as [question, answer] pairs."""
     turns = []
@@ -193,18 +205,6 @@ def history(row: Row) -> list[Message]:
         else:
             turns.append(message(item))
     return turns
-
-
-def structured(row: Row, column: str) -> list[Any]:
-    """An optional list, which CSV files and some datasets keep as JSON text."""
-    value = optional(row, column) or []
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError:
-        value = None
-    if not isinstance(value, list):
-        raise UserError(f"{column} holds {row[column]!r:.40}, not a list. To ignore it: columns: {{{column}: null}}")
-    return value
 
 
 def split_conversations(row: Row, prompt: list[Message], responses: list[Text]) -> Record:

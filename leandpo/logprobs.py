@@ -29,7 +29,6 @@ class Scorer(nn.Module):
         self.model, self.device, self.compute_dtype = model, device, compute_dtype
         self.plain_attention = model.config._attn_implementation
         self.packed = False  # until the probe has passed
-        self.needs_autocast = compute_dtype != torch.float32  # unless FSDP casts the weights
 
     def forward(
         self,
@@ -52,7 +51,7 @@ class Scorer(nn.Module):
         return self._packed_logits(rows) if self.packed else self._plain_logits(rows), rows.targets
 
     def autocast(self) -> AbstractContextManager:
-        return torch.autocast(self.device.type, self.compute_dtype, enabled=self.needs_autocast)
+        return torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
 
     def _packed_logits(self, rows: Rows) -> Logits:
         with self.autocast():

@@ -128,11 +128,6 @@ def receive(modules: Iterable[nn.Module], device: torch.device) -> None:
         store[name] = received[store[name]]  # type: ignore[index, assignment]
 
 
-def compile_block(block: nn.Module) -> None:
-    """Blocks of one class share the compiled code."""
-    block.forward = torch.compile(block.forward, dynamic=True)  # type: ignore[method-assign]
-
-
 def recompute_in_backward(block: nn.Module) -> None:
     """Activation checkpointing. transformers' own does nothing in evaluation mode."""
     block.forward = partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]

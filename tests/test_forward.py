@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from helpers import ARCHITECTURES, plain_logps, plain_model, relative_error
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig
 
 from leandpo import attention, head
 from leandpo.batching import Schedule, deal, n_tokens
 from leandpo.examples import Example
 from leandpo.flops import Flops
 from leandpo.logprobs import Scorer
-from leandpo.models import find_blocks, load_model, recompute_in_backward
+from leandpo.models import find_blocks, load_model, recompute_in_backward, skeleton
 from leandpo.packing import by_response
 from leandpo.sources import Source
 
@@ -171,6 +172,11 @@ def test_useful_flops_equal_torchs_count_of_the_plain_forward(architecture, tiny
     assert counts["aten.bmm"] == pytest.approx(length**2 * flops.per_attended_token, rel=2e-3)  # and rotary angles
     # A prompt of 3 and responses of 2 and 3 feed 6 tokens, which attend to 1 + 2 + 3, 4, and 4 + 5.
     assert Flops(10000, 100, 1).forward([Example([1] * 3, [[1] * 2, [1] * 3])]) == 6_19_05
+
+
+def test_flops_are_not_counted_where_layers_differ():
+    config = AutoConfig.for_model("gemma4_text", num_hidden_layers=6)
+    assert Flops.of(skeleton(config, trust_remote_code=False)) is None
 
 
 def test_values_return_to_their_responses():
