@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DATA_FLAG := $(if $(DATA),--data "$(DATA)")
+# With these, glibc keeps freed memory for the next tensor, which makes training on a CPU faster.
+KEEP_MEMORY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=68719476736
 
 .PHONY: install demo imdb test test-slow test-gpu test-install lint bench bench-gpu bench-losses bench-hh bench-memory bench-data
 
@@ -25,11 +27,11 @@ install: .venv/core
 	touch $@
 
 demo: .venv/core
-	$(BIN)/python examples/demo.py
+	$(KEEP_MEMORY) $(BIN)/python examples/demo.py
 
 # SCALE=paper is the paper's size, for a GPU.
 imdb: .venv/plots
-	$(BIN)/python examples/imdb/run.py --scale $(or $(SCALE),small) $(DATA_FLAG)
+	$(KEEP_MEMORY) $(BIN)/python examples/imdb/run.py --scale $(or $(SCALE),small) $(DATA_FLAG)
 
 test: .venv/dev
 	$(BIN)/pytest -q -n 2
@@ -50,7 +52,7 @@ lint: .venv/dev
 
 # LONG_DATA=<file or folder> is a local copy of UltraFeedback.
 bench: .venv/bench
-	$(BIN)/python -m benchmarks.speed $(DATA_FLAG) $(if $(LONG_DATA),--long-data "$(LONG_DATA)")
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.speed $(DATA_FLAG) $(if $(LONG_DATA),--long-data "$(LONG_DATA)")
 
 # ARGS takes train.py's options, such as ARGS="trainer=BasicTrainer compile=true".
 bench-gpu: .venv/core

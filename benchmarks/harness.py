@@ -7,15 +7,19 @@ and the seconds of its reference pass and updates. Loading, tokenising and savin
 import io
 import json
 import math
+import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from itertools import chain
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import hydra
 import torch
@@ -110,6 +114,14 @@ def quietly(rival: Rival, model: str, batches: Batches) -> Result:
     transformers.logging.set_verbosity_error()
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         return rival(model, batches)
+
+
+@contextmanager
+def in_fresh_process() -> Iterator[ProcessPoolExecutor]:
+    """With glibc's default settings, whatever this process has."""
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
+    with patch.dict(os.environ, environment, clear=True), ProcessPoolExecutor(1, get_context("spawn")) as process:
+        yield process
 
 
 def spread(values: Sequence[float]) -> str:

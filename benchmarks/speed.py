@@ -5,11 +5,9 @@ and the most in brackets. The run fails if any rival's losses differ from ours.
 """
 
 import argparse
-import multiprocessing
 import random
 import re
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.metadata import version
 from itertools import chain
@@ -19,7 +17,20 @@ import torch
 from transformers import logging
 
 from benchmarks import techniques
-from benchmarks.harness import DEVICE, OURS, Batches, Result, Rival, check_losses, ours, quietly, race, ratios, spread
+from benchmarks.harness import (
+    DEVICE,
+    OURS,
+    Batches,
+    Result,
+    Rival,
+    check_losses,
+    in_fresh_process,
+    ours,
+    quietly,
+    race,
+    ratios,
+    spread,
+)
 from benchmarks.rivals import padded_loop, trl_dpo
 from benchmarks.workloads import (
     BATCH_SIZE,
@@ -131,7 +142,7 @@ def memory(width: int, folder: Path) -> None:
     rivals: dict[str, Rival] = {"leandpo, no checkpointing": ours, TRL_TUNED: partial(trl_dpo, tuned=True)}
     peaks, results = [], []
     for name, rival in rivals.items():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with in_fresh_process() as process:
             peak, result = process.submit(peak_bytes, rival, model, batches).result()
         peaks.append(peak - held)
         results.append(result)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness import OURS, Batches, Result, Rival, ours, race
+from benchmarks.harness import OURS, Batches, Result, Rival, in_fresh_process, ours, quietly, race
 from benchmarks.workloads import folded, in_batches, typical
 from leandpo import attention, logprobs, models
 from leandpo.examples import Example
@@ -90,4 +90,6 @@ def compare(random_model: str, pretrained: str, pairs: list[Example], steps: int
         "AdamW not fused": partial(ours, overrides=["+optimizer_kwargs.foreach=true"]),
         "GPT-2's GELU not fused, if the model has it": replacing(models, "NewGELUActivation", type(None)),
     }
-    race(rivals, pretrained, typical(in_batches(pairs), 1), rounds=3)
+    with in_fresh_process() as process:
+        rivals["glibc's default allocator settings"] = lambda *given: process.submit(quietly, ours, *given).result()
+        race(rivals, pretrained, typical(in_batches(pairs), 1), rounds=3)

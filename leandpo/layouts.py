@@ -1,6 +1,6 @@
 """Rows in any layout to one record type.
 
-Start at the end: `find_layout` looks a file's columns up in `LAYOUTS`. To add a layout, write a function and add its line.
+Start at the end: `find_layout` looks a file's columns up in `LAYOUTS`. A new layout is a function and a line there.
 """
 
 import json

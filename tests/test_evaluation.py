@@ -453,8 +453,8 @@ def test_a_sweep_is_evaluated_and_reported_with_its_seeds_averaged(run, reward_m
 
 def test_labels_name_what_differs_and_stay_text_in_tables():
     settings = [{"loss.name": "dpo", "loss.beta": beta, "loss.label_smoothing": 0, "lr": 1} for beta in (0.1, 1)]
-    labels = groups.make_labels([*settings, {"loss.name": "sft", "lr": 2}])
-    assert labels == ["dpo β=0.1 lr=1", "dpo β=1 lr=1", "sft lr=2"]
+    labels = groups.make_labels([*settings, {"loss.name": "sft", "lr": 1}, {"loss.name": "sft", "lr": 2}])
+    assert labels == ["dpo β=0.1", "dpo β=1", "sft lr=1", "sft lr=2"]
     rows = [["Run", "KL"], ["[x](y) a|b <i>\n*5%* & \\input{z}_$^~#--", "1 ± 2"]]
     assert tables.markdown(rows, "").splitlines()[2] == (
         r"| \[x\](y) a\|b \<i\> \*5%\* \& \\input{z}\_\$^\~#-- | 1 ± 2 |"

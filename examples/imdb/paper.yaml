@@ -28,5 +28,6 @@ pairs:
 tune: # DPO and preferred-only fine-tuning alike
   eval_every: 6400 # 100 updates. The 24 checkpoints of a run take about 220 GB
 betas: [0.05, 0.1, 1.0, 5.0]
+preferred_lrs: [1e-6, 4e-6] # the second is ours, to reach larger KLs
 eval:
   n_prompts: 1024

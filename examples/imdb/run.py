@@ -18,6 +18,7 @@ from transformers import AutoTokenizer
 
 HERE = Path(__file__).parent
 PREFIX_TOKENS = (2, 8)
+LABELS = {"sft": "Pref-FT", "dpo": "DPO", "0.0001": "1e-4", "4e-05": "4e-5"}
 
 
 def write_reviews(data: str, folder: Path, tokenizer: str, completion_tokens: int) -> None:
@@ -62,10 +63,12 @@ def main() -> None:
     call("train.py", loss="sft", datasets=f"[{reviews}]", local_run_dir=sft, **{**plan.train, **plan.sft})
     call("make_pairs.py", run=sft, output=pairs, **plan.sample, **plan.pairs)
     tune = {**plan.train, **plan.tune, "model.archive": sft / "LATEST", "datasets": f"[{pairs}]"}
-    call("train.py", loss="sft", local_run_dir=tuned / "preferred", **tune)
-    call("train.py", "-m", f"loss.beta={','.join(map(str, plan.betas))}", loss="dpo", local_run_dir=tuned, **tune)
+    rates, betas = (",".join(map(str, values)) for values in (plan.preferred_lrs, plan.betas))
+    call("train.py", "-m", loss="sft", local_run_dir=tuned / "preferred", **{**tune, "lr": rates})
+    call("train.py", "-m", f"loss.beta={betas}", loss="dpo", local_run_dir=tuned, **tune)
     call("eval.py", run=tuned, datasets=f"[{reviews}]", include_start="true", **plan.sample, **plan.eval)
-    call("report.py", tuned, "--output", out / "report", "--rename", "sft", "Preferred-FT", "--rename", "dpo", "DPO")
+    renames = [word for pair in LABELS.items() for word in ("--rename", *pair)]
+    call("report.py", tuned, "--output", out / "report", *renames)
 
 
 if __name__ == "__main__":

@@ -30,5 +30,6 @@ tune: # DPO and preferred-only fine-tuning alike
   lr: 4e-5
   eval_every: 384
 betas: [0.05, 0.1, 0.3, 1.0]
+preferred_lrs: [4e-5, 1e-4] # it needs the second to get as far from the reference as DPO does
 eval:
   n_prompts: 256

@@ -129,14 +129,14 @@ def average(curves: list[Curve]) -> Curve:
 
 
 def make_labels(settings: list[dict[str, Any]]) -> list[str]:
-    """The loss's name, and the keys whose values tell the groups apart, such as "dpo β=0.1"."""
-    keys = dict.fromkeys(key for own in settings for key in own if key not in ("loss.name", "loss._target_"))
-    varied = [key for key in keys if len({repr(own[key]) for own in settings if key in own}) > 1]
-    short = {key: "β" if key == "loss.beta" else key.removeprefix("loss.") for key in varied}
-    return [
-        " ".join([str(own.get("loss.name", "loss")), *(f"{short[key]}={own[key]}" for key in varied if key in own)])
-        for own in settings
-    ]
+    """The loss's name, and the keys whose values tell that loss's groups apart, such as "dpo β=0.1"."""
+    labels = []
+    for own in settings:
+        peers = [other for other in settings if other.get("loss.name") == own.get("loss.name")]
+        varied = [key for key in own if any(other.get(key) != own[key] for other in peers)]
+        values = [f"{'β' if key == 'loss.beta' else key.removeprefix('loss.')}={own[key]}" for key in varied]
+        labels.append(" ".join([str(own.get("loss.name", "loss")), *values]))
+    return labels
 
 
 def rename(label: str, renames: Mapping[str, str]) -> str:
