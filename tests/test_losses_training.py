@@ -85,12 +85,17 @@ def with_columns(pairs, path, columns):
     return path
 
 
-@pytest.mark.parametrize(
-    "layouts",
-    [[TWO_ACCUMULATED], pytest.param([ONE, ONE_ACCUMULATED, TWO], marks=pytest.mark.slow)],
-    ids=["2x2", "rest"],
-)
-@pytest.mark.parametrize("name", FILES)
+def layout_cases():
+    """Starting workers takes seconds. The quick run spares it for losses that differ from DPO only in their formula."""
+    like_dpo = {"cdpo", "robust", "ipo", "hinge", "apo_zero", "apo_down", "length_normalized", "length_regularized"}
+    for name in FILES:
+        quick = ONE_ACCUMULATED if name in like_dpo else TWO_ACCUMULATED
+        rest = [layout for layout in (ONE, ONE_ACCUMULATED, TWO, TWO_ACCUMULATED) if layout != quick]
+        yield pytest.param(name, [quick], id=f"{name}-quick")
+        yield pytest.param(name, rest, id=f"{name}-rest", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("name, layouts", list(layout_cases()))
 def test_every_layout_equals_plain_training(name, layouts, check_against_plain_training, pairs, tmp_path):
     """Batches of 8 and 5 rows of unequal length, with the NLL term, where a mean over tokens would show."""
     data = with_columns(pairs, tmp_path / "data.jsonl", make(name).columns)
@@ -171,6 +176,7 @@ def test_the_manual_shows_the_examples_as_they_are():
     assert len(blocks) == 4 and all(block in sources for block in blocks)
 
 
+@pytest.mark.slow
 def test_the_command_in_the_manual_runs(tiny, tmp_path):
     line = re.search(r"^PYTHONPATH=(\S+) python train.py (.*)$", (ROOT / "docs/add-a-loss.md").read_text(), re.M)
     small = [f"model.name_or_path={tiny()}", "n_examples=8", "n_eval_examples=4", "sample_during_eval=false"]

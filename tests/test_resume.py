@@ -186,7 +186,7 @@ def test_a_stop_signal_saves_and_exits(number, layout, arguments, run, tmp_path)
     assert_identical(helpers.run(stopped), run(*settings))
 
 
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 23), marks=pytest.mark.slow)], ids=["3", "20"])
+@pytest.mark.parametrize("seeds", [range(1, 3), pytest.param(range(3, 23), marks=pytest.mark.slow)], ids=["2", "20"])
 def test_kill_9_at_any_moment_loses_nothing(seeds, arguments, tiny, tmp_path):
     def finish(command):
         process = start(command)

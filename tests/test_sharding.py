@@ -97,9 +97,12 @@ def test_every_layout_gives_the_same_updates(layout, one_process, run, tiny):
 @pytest.mark.parametrize(
     "architecture, layout",
     [
-        *((name, [TP, "n_workers=2"]) for name in ["gptj", "llama", "qwen2", "mixtral", "gemma2"]),
+        *((name, [TP, "n_workers=2"]) for name in ["llama", "qwen2", "mixtral"]),
+        *(pytest.param(name, [TP, "n_workers=2"], marks=pytest.mark.slow) for name in ["gptj", "gemma2"]),
         ("qwen3", [TP, "n_workers=4", "trainer.tp_size=2"]),
-        ("mixtral", [TP, "n_workers=4", "trainer.tp_size=2", "activation_checkpointing=true"]),
+        pytest.param(
+            "mixtral", [TP, "n_workers=4", "trainer.tp_size=2", "activation_checkpointing=true"], marks=pytest.mark.slow
+        ),
         *((name, [FSDP, "n_workers=2"]) for name in ["gpt2", "dbrx", "bloom", "gpt_oss"]),
     ],
     ids=str,
@@ -111,7 +114,10 @@ def test_architectures_shard(architecture, layout, run, tiny):
     assert_same_run(sharded, run(model), weights_in(tiny(architecture)))
 
 
-@pytest.mark.parametrize("optimizer, variant", [("RMSprop", "foreach"), ("AdamW", "fused"), ("AdamW", "foreach")])
+@pytest.mark.parametrize(
+    "optimizer, variant",
+    [("RMSprop", "foreach"), ("AdamW", "fused"), pytest.param("AdamW", "foreach", marks=pytest.mark.slow)],
+)
 def test_the_optimizer_variants_of_a_gpu_step_on_two_meshes(optimizer, variant, run, tiny):
     settings = [f"optimizer={optimizer}", "lr=1e-3", "+optimizer_kwargs.eps=1e-3", "weight_decay=0.1"]
     sharded = run(*settings, TP, "n_workers=2", f"+optimizer_kwargs.{variant}=true")

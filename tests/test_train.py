@@ -47,7 +47,7 @@ def test_the_defaults_are_the_dpo_papers():
 
 
 @needs_real_data
-@pytest.mark.parametrize("n_workers", [1, 2])
+@pytest.mark.parametrize("n_workers", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_the_headline_command(n_workers, tiny, tmp_path):
     """In a new interpreter, with wandb on and nobody logged in."""
     typed = ["model=pythia28", "datasets=[hh]", "loss=dpo", "trainer=FSDPTrainer"]
