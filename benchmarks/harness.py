@@ -134,6 +134,9 @@ def check_losses(results: Sequence[Result], tolerance: float = LOSS_TOLERANCE) -
     print(f"Losses agree to {difference:.0e}, while moving up to {movement:.0e} from ln 2.\n")
     if not difference < tolerance:
         raise SystemExit(f"That is above {tolerance}, so the rivals did not do the same work:\n{losses}")
+    norms = torch.tensor([result.grad_norms for result in results if result.grad_norms])  # of our own variants
+    if not torch.allclose(norms, norms[:1], rtol=10 * tolerance):
+        raise SystemExit(f"The gradient norms differ, so the variants did not do the same work:\n{norms}")
 
 
 def race(

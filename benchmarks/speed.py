@@ -49,25 +49,25 @@ from leandpo.flops import Flops, matmul_rate
 from leandpo.models import skeleton
 from leandpo.sources import Source
 
-PARTS = ("body", "utilisation", "pretrained", "long", "bf16", "techniques", "scale", "memory")
+PARTS = ("body", "wide", "utilisation", "pretrained", "long", "bf16", "techniques", "scale", "memory")
 OURS_AGAIN = "leandpo, second run (reference cached)"
 TRL, TRL_TUNED = "TRL, defaults", "TRL, tuned (no checkpointing, reference precomputed)"
 MAIN_RIVALS: dict[str, Rival] = {OURS: ours, TRL: trl_dpo, TRL_TUNED: partial(trl_dpo, tuned=True)}
-WIDTH_AT_2_8B = 2560
+WIDE, WIDTH_AT_2_8B = 1024, 2560  # a race at the second would take an hour on two cores
 
 
-def body_heavy(model: str, pairs: list[Example], args: argparse.Namespace, folder: Path) -> None:
-    print(f"## A random GPT-NeoX whose body outweighs its head (width {args.width}, {LAYERS} layers), random batches")
-    batches = typical(in_batches(pairs), args.steps)
+def body_heavy(model: str, shape: str, pairs: list[Example], steps: int, rounds: int, folder: Path) -> None:
+    print(f"## A random GPT-NeoX whose body outweighs its head ({shape}), random batches")
+    batches = typical(in_batches(pairs), steps)
     rivals: dict[str, Rival] = {OURS: ours, OURS_AGAIN: partial(ours, cache=folder), TRL: trl_dpo}
     rivals |= {TRL_TUNED: partial(trl_dpo, tuned=True), "The DPO paper's method": padded_loop}
     quietly(rivals[OURS_AGAIN], model, batches)  # the first run
-    seconds = race(rivals, model, batches, args.rounds)
+    seconds = race(rivals, model, batches, rounds)
     print(f"A sweep's second run, tuned TRL's time / ours: {spread(ratios(seconds[TRL_TUNED], seconds[OURS_AGAIN]))}\n")
 
     print("## The same model on length-sorted batches, TRL's best case")
-    batches = typical(in_batches(sorted(pairs, key=longer_row)), args.steps, lambda batch: longer_row(batch[0]))
-    race({name: rivals[name] for name in (OURS, TRL_TUNED)}, model, batches, args.rounds)
+    batches = typical(in_batches(sorted(pairs, key=longer_row)), steps, lambda batch: longer_row(batch[0]))
+    race({name: rivals[name] for name in (OURS, TRL_TUNED)}, model, batches, rounds)
 
 
 def utilisation(model: str, pairs: list[Example], args: argparse.Namespace, folder: Path) -> None:
@@ -88,7 +88,7 @@ def utilisation(model: str, pairs: list[Example], args: argparse.Namespace, fold
 
 def pretrained(pairs: list[Example], args: argparse.Namespace) -> None:
     print(f"## {args.model}, random batches")
-    race(MAIN_RIVALS, args.model, typical(in_batches(pairs), 2), rounds=3)
+    race(MAIN_RIVALS, args.model, typical(in_batches(pairs), 2), rounds=2)
 
 
 def long_responses(model: str, pairs: list[Example]) -> None:
@@ -175,7 +175,12 @@ def main() -> None:
         folder = Path(name)
         model = random_model(folder / "body", args.width, SMALL_VOCABULARY)
         if "body" in args.parts:
-            body_heavy(model, folded(pairs), args, folder / "cache")
+            body_heavy(
+                model, f"width {args.width}, {LAYERS} layers", folded(pairs), args.steps, args.rounds, folder / "cache"
+            )
+        if "wide" in args.parts:
+            wide = random_model(folder / "one-block", WIDE, SMALL_VOCABULARY, layers=1)
+            body_heavy(wide, f"width {WIDE}, 1 layer", folded(pairs), args.steps, 3, folder / "wide-cache")
         if "utilisation" in args.parts:
             utilisation(model, folded(pairs), args, folder / "wide")
         if "pretrained" in args.parts:

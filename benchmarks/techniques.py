@@ -92,4 +92,4 @@ def compare(random_model: str, pretrained: str, pairs: list[Example], steps: int
     }
     with in_fresh_process() as process:
         rivals["glibc's default allocator settings"] = lambda *given: process.submit(quietly, ours, *given).result()
-        race(rivals, pretrained, typical(in_batches(pairs), 1), rounds=3)
+        race(rivals, pretrained, typical(in_batches(pairs), 1), rounds=2)
