@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 
 from leandpo.evaluation.groups import Curve, Estimate, Group
@@ -33,8 +34,8 @@ AXES = {
     "rewards_train/accuracies": "Training accuracy",
     "rewards_eval/accuracies": "Held-out accuracy",
     "rewards_eval/margins": "Held-out reward margin",
-    "logps_eval/chosen": "Held-out log-probability, chosen",
-    "logps_eval/rejected": "Held-out log-probability, rejected",
+    "logps_eval/chosen": "Held-out log p(chosen)",
+    "logps_eval/rejected": "Held-out log p(rejected)",
     "kl": "KL(policy ‖ reference), nats",
     "reward": "Reward",
     "length": "Sample length, tokens",
@@ -51,7 +52,9 @@ def draw_all(groups: Sequence[Group], folder: Path) -> list[str]:
         curves = group.curves
         if shared := [examples for examples in curves.get("reward", {}) if examples in curves["kl"]]:
             kls, rewards = ([curves[name][examples] for examples in shared] for name in ("kl", "reward"))
-            figures.setdefault("frontier", (AXES["kl"], "Reward", []))[2].append((number, group.label, kls, rewards))
+            figures.setdefault("frontier", (f"{AXES['kl']}, square-root scale", "Reward", []))[2].append(
+                (number, group.label, kls, rewards)
+            )
         for metric in filter(curves.get, AXES):
             name = metric.replace("/", "_")
             if metric.startswith("loss/") and len({each.loss for each in groups}) > 1:  # they share no scale
@@ -61,9 +64,21 @@ def draw_all(groups: Sequence[Group], folder: Path) -> list[str]:
     with matplotlib.rc_context(STYLE):
         for name, (x_label, y_label, lines) in figures.items():
             figure = draw(x_label, y_label, lines)
+            if name == "frontier":
+                use_square_root_scale(figure.axes[0])
             figure.savefig(folder / f"{name}.png")
             figure.savefig(folder / f"{name}.pdf")
     return list(figures)
+
+
+def use_square_root_scale(axes: Any) -> None:
+    """KL grows as the square of a change to the weights, so on a linear axis the early checkpoints lie in one heap."""
+    largest = max(axes.dataLim.x1, 1e-6)
+    axes.set_xscale("function", functions=(lambda x: np.sign(x) * np.abs(x) ** 0.5, lambda x: np.sign(x) * x**2))
+    ticks = [step * 10.0**power for power in range(-8, 6) for step in (1, 2, 5)]
+    ticks = [0, *(tick for tick in ticks if largest / 20 <= tick <= largest)]
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set_xlim(-0.002 * largest, 1.05 * largest)
 
 
 def thinned(curve: Curve) -> tuple[list[Estimate], list[Estimate]]:

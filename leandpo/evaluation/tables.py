@@ -33,6 +33,7 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 def make_table(groups: Sequence[Group]) -> list[list[str]]:
     """A heading, then one row per group. All of a row is from one checkpoint: the last evaluated."""
     metrics = [metric for metric in COLUMNS if any(metric in group.curves for group in groups)]
+    metrics = [metric for metric in metrics if metric in EVALUATED] or metrics  # both kinds would not fit a page
     rows = [["Run", "Seeds", "Examples", *(COLUMNS[metric][0] for metric in metrics)]]
     for group in groups:
         leading = next((name for name in (*EVALUATED, "loss/eval", "loss/train") if name in group.curves), None)
@@ -61,7 +62,7 @@ def make_caption(result: dict[str, Any] | None) -> str:
 
 def markdown(rows: list[list[str]], caption: str) -> str:
     def plain(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~$@:]", r"\\\g<0>", " ".join(text.split()))
+        return re.sub(r"[\\`*_\[\]<>|&~$@]|:(?! )", r"\\\g<0>", " ".join(text.split()))
 
     lines = [[plain(cell) for cell in row] for row in rows]
     lines.insert(1, ["---", *["--:"] * (len(rows[0]) - 1)])
@@ -77,5 +78,11 @@ def latex(rows: list[list[str]], caption: str) -> str:
 
     heading, *body = (" & ".join(map(plain, row)) + r" \\" for row in rows)
     tabular = [rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", r"\hline", heading, r"\hline", *body, r"\hline"]
-    parts = [r"\begin{table}", r"\centering", *tabular, r"\end{tabular}", rf"\caption{{{plain(caption)}}}"]
+    parts = [
+        r"\begin{table}",
+        r"\centering\scriptsize\setlength{\tabcolsep}{3pt}",
+        *tabular,
+        r"\end{tabular}",
+        rf"\caption{{{plain(caption)}}}",
+    ]
     return "\n".join([*parts, r"\end{table}", ""])
