@@ -506,7 +506,7 @@ def test_a_forks_loader(load, texts, monkeypatch):
         ({"data": "data/missing.jsonl"}, "unknown dataset data/missing.jsonl"),
         ({"data": "demo", "datasets": []}, "must list names"),
         ({"data": "demo", "max_length": 8, "max_prompt_length": 8}, "must be below max_length"),
-        ({"data": "demo", "n_eval_examples": -1}, "n_eval_examples=-1"),
+        ({"data": "demo", "n_eval_examples": -1}, "n_eval_examples must be a whole number from 0 up, not -1"),
         ({"data": "x", "source": {"colums": {}}}, "sources.mine: .*colums.*The options are"),
         ({"data": "x", "source": {"holdout": 5}}, "must be a fraction"),
         ({"data": None, "source": {"loader": f"{__name__}.get_list"}}, "get_list must return"),
