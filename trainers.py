@@ -512,6 +512,8 @@ class TensorParallelTrainer(FSDPTrainer):
             raise UserError(
                 "4-bit weights cannot be split by tensor parallelism: use trainer=FSDPTrainer or adapter=lora"
             )
+        if config.get("compile"):
+            raise UserError("compile=true does not work with tensor parallelism: use trainer=FSDPTrainer")
         size = cls.tp_size(config, n_workers)
         if type(size) is not int or size < 1 or n_workers % size:
             raise UserError(f"trainer.tp_size={size} does not divide the number of workers, which is {n_workers}")

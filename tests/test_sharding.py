@@ -38,7 +38,7 @@ def one_process(tmp_path_factory, tiny, pairs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["basic-1-accumulated", "fsdp-2-offloaded", "tp-2"])
+@pytest.mark.parametrize("layout", ["basic-1-accumulated", "fsdp-2-offloaded"])
 def test_compiled_blocks_follow_one_process_and_compile_once(layout, one_process, arguments, tiny):
     settings = [f"model.name_or_path={tiny('gpt_neox')}", "max_grad_norm=1", "compile=true", "sample_during_eval=true"]
     compiled = helpers.Run(helpers.run_with(arguments(*settings, *LAYOUTS[layout]), train_without_recompiling))
@@ -220,3 +220,5 @@ def test_impossible_splits_are_refused_with_what_would_work(run, tiny):
         run(TP, "n_workers=4")
     with pytest.raises(UserError, match="tp_size=2 does not divide"):
         run(TP, "n_workers=3", "trainer.tp_size=2")
+    with pytest.raises(UserError, match="compile=true does not work"):
+        run(TP, "n_workers=2", "compile=true")
