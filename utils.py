@@ -24,6 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from leandpo.errors import UserError
 
+CONFIG_FOLDER = Path(__file__).parent / "config"
 LIBRARIES = ("leandpo", "torch", "transformers", "datasets", "tokenizers", "peft", "bitsandbytes")
 # A resumed run may change these keys, and whatever is under them: they leave its updates the same.
 FREE_KEYS = (
@@ -139,10 +140,33 @@ def read_config(run_dir: Path) -> Any:
 
 
 def settings_of(config: DictConfig) -> dict[str, Any]:
-    """The keys that decide a run's updates, such as {"loss.beta": 0.1}."""
+    """The keys that decide a run's updates, such as {"loss.beta": 0.1}.
+
+    A key that is newer than a stored run counts at its default, so give a new key the default that changes nothing.
+    """
+    own: Any = OmegaConf.to_container(config)
+    datasets = own["datasets"] if isinstance(own["datasets"], list) else [own["datasets"]]
+    own["sources"] = {
+        name: source
+        for name, source in own["sources"].items()
+        if name in datasets or (isinstance(source, dict) and source.get("path") in datasets)
+    }
     free = tuple(f"{key}." for key in FREE_KEYS)
-    flat = _flatten(OmegaConf.to_container(config))
-    return {key: value for key, value in flat.items() if not f"{key}.".startswith(free)}
+    settings = _defaults(config) | _flatten(own)
+    return {key: value for key, value in settings.items() if not f"{key}.".startswith(free)}
+
+
+def _defaults(config: DictConfig) -> dict[str, Any]:
+    """Of config.yaml, and of the run's loss and adapter."""
+    adapter = "none" if config.adapter.name == "none" else "lora"  # qlora.yaml only renames it
+    files = {"": "config", "loss.": f"loss/{config.loss.get('name')}", "adapter.": f"adapter/{adapter}"}
+    defaults = {}
+    for prefix, name in files.items():
+        if (file := CONFIG_FOLDER / f"{name}.yaml").exists():  # a fork's loss may lie elsewhere
+            tree: Any = OmegaConf.to_container(OmegaConf.load(file))
+            if prefix != "loss." or tree.get("_target_") == config.loss.get("_target_"):
+                defaults |= _flatten({key: tree[key] for key in tree if key not in ("defaults", "hydra")}, prefix)
+    return defaults
 
 
 def check_same_numbers(saved: DictConfig, config: DictConfig) -> None:
