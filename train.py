@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import hydra
-import torch
 import transformers
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 import utils
 from leandpo import checkpoints
 from leandpo.errors import UserError
-from leandpo.job import Job, Precision, check_config, check_model, vocabulary_of
+from leandpo.job import Job, check_config, check_model, vocabulary_of
 from leandpo.launch import count_workers, launch
 from leandpo.losses import build_loss
 from leandpo.metrics import METRICS
@@ -70,8 +69,6 @@ def prepare(config: DictConfig, cleanup: ExitStack) -> Job | None:
     trained_on = checkpoint_info(Path(policy.adapter)).get("base") if policy.adapter else None
     if trained_on not in (None, policy.base, str(Path(policy.base).resolve())):
         print(f"The adapter in model.archive was trained on {trained_on}, and is put on {policy.base}.")
-    if torch.cuda.device_count() and Precision.of_policy(config.model).compute == torch.float32:
-        print("Computing in float32; model.fsdp_policy_mp=bfloat16 is several times faster on a recent GPU.")
     known_tokens = vocabulary_of(policy) if config.adapter.name != "none" else None
     n_known = len(known_tokens) if known_tokens else policy.config().get_text_config().vocab_size
     checkpoint = next(reversed(checkpoints.step_folders(run_dir)), None)

@@ -10,9 +10,11 @@ import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,13 +34,14 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from leandpo import adapters, checkpoints, models, reference, tensor_parallel
+from leandpo import adapters, checkpoints, devices, models, older_libraries, reference, tensor_parallel
 from leandpo.batching import MicroBatch, Schedule, deal, n_tokens
+from leandpo.casting import weights_as, with_weights_as
 from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.flops import Flops, peak_rate
 from leandpo.head import Logits
-from leandpo.job import Job, Precision
+from leandpo.job import Job, Precision, describe_workers, run_length
 from leandpo.launch import catching_stop_signals
 from leandpo.logprobs import Scorer
 from leandpo.losses import Columns, Responses, build_loss
@@ -46,7 +49,8 @@ from leandpo.losses import preference_loss as preference_loss  # forks import it
 from leandpo.metrics import Log, Means
 from leandpo.optimizers import build_optimizer, learning_rate
 from leandpo.packing import by_example, by_response, to_device
-from leandpo.parallel import World, gather, local, n_copies, reshard
+from leandpo.parallel import World, gather, global_norm, largest, local, reshard
+from leandpo.precision_check import check_precision
 from leandpo.sources import Source
 
 
@@ -57,11 +61,11 @@ class BasicTrainer:
         self.job, self.config = job, job.config
         config, data = job.config, job.data
         self.world = World.join(self.tp_size(config, dist.get_world_size()), config.worker_timeout_secs)
+        devices.set_up(self.world.device, tf32=config.model.get("tf32", True))
+        self.world.check_links(seconds=max(60, config.worker_timeout_secs / 60))
+        self.world.say(describe_workers(config, self.world))
         self.loss = build_loss(config.loss).to(self.world.device)
-        limits = [config.n_examples, None if config.n_epochs is None else config.n_epochs * len(data.train)]
-        self.schedule = Schedule(
-            len(data.train), min(n for n in limits if n is not None), config.batch_size, config.seed
-        )
+        self.schedule = Schedule(len(data.train), run_length(config, len(data.train)), config.batch_size, config.seed)
         self.progress = checkpoints.read_progress(job.checkpoint) if job.checkpoint else checkpoints.Progress()
         self.log = Log(config, job.run_dir, self.progress.log_sizes)
         self.eval_metrics: dict[str, float] = {}
@@ -79,7 +83,8 @@ class BasicTrainer:
 
         self.optimizer = build_optimizer(config, self.weights.values())
         if job.checkpoint:
-            checkpoints.load_training_state(job.checkpoint, self.weights, self.optimizer, self.loss)
+            own_code = job.policy.trust_remote_code
+            checkpoints.load_training_state(job.checkpoint, self.weights, self.optimizer, self.loss, own_code)
             self.world.say(f"Resuming from {job.checkpoint}")
 
     # ---- Training
@@ -109,12 +114,13 @@ class BasicTrainer:
     def update(self, batch: list[Example], caught_signals: Sequence[int] = ()) -> bool:
         """One optimiser step on a global batch. Returns whether any worker was asked to stop."""
         started, progress = time.perf_counter(), self.progress
+        devices.restart_peak_memory(self.world.device)
         self.reseed()
         means = Means("train")
         for micro_batch, columns in self.micro_batches(batch, train=True):
             losses, metrics = self.get_batch_metrics(micro_batch.examples, columns)
             # One weight for every example, whichever worker or micro-batch has it, and in a short last batch too.
-            (losses.sum() * (0.0 if micro_batch.is_filler else 1 / self.schedule.full_batch_size)).backward()
+            self.add_gradients(losses.sum() * (0.0 if micro_batch.is_filler else 1 / self.schedule.full_batch_size))
             means.add(metrics, micro_batch.is_filler)
         for weight in self.weights.values():
             if weight.grad is None:  # such as an expert that got no token here
@@ -135,6 +141,7 @@ class BasicTrainer:
         progress.updates += 1
         progress.examples += len(batch)
         record |= {"lr": rate, **self.speed(batch, time.perf_counter() - started)}
+        record["peak_memory_gb"] = largest(devices.peak_memory(self.world.device)) / 1e9
         self.log.metrics(record | self.counters(), always_show=progress.examples == self.schedule.n_examples)
         return must_stop
 
@@ -154,7 +161,7 @@ class BasicTrainer:
 
     def deal(self, batch: list[Example], train: bool) -> list[MicroBatch]:
         rounds = self.config.gradient_accumulation_steps if train else 1
-        return deal(batch, self.world.dp_rank, self.world.dp_size, rounds)
+        return deal(batch, self.world.dp_rank, self.world.dp_size, rounds, self.config.get("micro_batch_tokens"))
 
     def get_batch_metrics(self, examples: list[Example], columns: Columns) -> tuple[Tensor, Columns]:
         """A micro-batch's losses and metrics, each [B]."""
@@ -183,6 +190,9 @@ class BasicTrainer:
                 return self.policy(examples, keep_logits=keep_logits)
         return None, None
 
+    def add_gradients(self, loss: Tensor) -> None:
+        loss.backward()
+
     def sum_gradients(self) -> None:
         if self.world.dp_size > 1:
             for transfer in [dist.all_reduce(weight.grad, async_op=True) for weight in self.weights.values()]:
@@ -190,16 +200,13 @@ class BasicTrainer:
 
     @torch.no_grad()
     def clip_gradient(self) -> Tensor:
-        """Returns the global norm before clipping. torch's own clipping fails on a mixture of meshes."""
+        """Returns the global norm before clipping."""
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-        shards, device = [local(gradient) for gradient in gradients], self.world.device
-        norms = torch.stack(torch._foreach_norm(shards, dtype=torch.float32)).to(device)
-        squared = (norms.square() / to_device([n_copies(g) for g in gradients], device, torch.float32)).sum()
-        dist.all_reduce(squared)
-        norm = squared.sqrt()
+        norm = global_norm(gradients)
         if self.config.max_grad_norm is not None:
-            torch._foreach_mul_(shards, (self.config.max_grad_norm / (norm + 1e-6)).clamp(max=1).to(shards[0].device))
-        return norm
+            scale = (self.config.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+            torch._foreach_mul_([local(gradient) for gradient in gradients], scale)
+        return to_device(norm, self.world.device, torch.float32) if norm.is_cpu else norm
 
     def check_finite(self, record: dict[str, float], *names: str) -> None:
         for name in names:
@@ -324,8 +331,10 @@ class BasicTrainer:
             bool(job.reference and job.reference.adapter) and config.adapter.name,
         )
         precision = (Precision.of_reference(config.model), self.rounds_weights(), self.world.device.type)
-        folder = reference.cache_folder(job.cache_dir, identity, adapter, precision)
-        files = gather(reference.cache_files(folder))[0]  # one view for all workers, while other runs may be writing
+        tf32 = ["tf32"] if devices.uses_tf32(self.world.device) else []
+        folder = reference.cache_folder(job.cache_dir, identity, adapter, precision, *tf32)
+        # One view for all workers, while other runs may be writing. Over NFS a look would also hide files to come.
+        files = gather(reference.cache_files(folder) if self.world.is_main else [])[0]
         first_epoch = replace(self.schedule, n_examples=min(self.schedule.n_examples, len(job.data.train)))
         batches = chain(
             ((batch, False) for batch in self.eval_batches()),
@@ -383,11 +392,11 @@ class BasicTrainer:
         reason = next(filter(None, gather(scorer.probe(config.max_length))), None)
         reshard(scorer)  # a pass that failed leaves a block gathered
         if reason:
-            world.say(
-                f"Falling back to padded rows, which is slower: {type(model).__name__} cannot be packed ({reason})."
-            )
+            world.say(scorer.use_padded_rows(reason))
         else:
             scorer.use_packed_rows()
+        if trainable and config.get("check_precision", True) and not self.job.checkpoint:
+            check_precision(scorer, blocks, self.job.data.train, world)
         return scorer, peft_model
 
     def save(self) -> None:
@@ -398,22 +407,26 @@ class BasicTrainer:
             raise UserError(f"the weights are not finite after update {progress.updates}, and were not saved: lower lr")
         progress.log_sizes = self.log.sizes()
         with checkpoints.writing(checkpoints.step_folder(job.run_dir, progress)) as folder:
-            checkpoints.save_training_state(folder, self.weights, self.optimizer, self.loss)
             state = self.gather_state_dict()
-            if self.world.is_main:
-                if self.peft_model:
-                    adapters.save_adapter(self.peft_model, state, folder, job.policy.base)
-                else:
-                    model_config = self.policy.model.config
-                    checkpoints.export_model(folder, model_config, state, job.tokenizer, job.policy.trust_remote_code)
-                job.tokenizer.save_pretrained(folder)
-                is_quantized = self.config.adapter.name == "qlora"
-                checkpoints.write_info(
-                    folder, progress, job.policy, self.policy.compute_dtype if is_quantized else None
-                )
+            exported = gather(self._export(state, folder) if self.world.is_main else set())[0]
+            checkpoints.save_training_state(folder, self.weights, self.optimizer, self.loss, exported)
         if self.world.is_main and progress.examples < self.schedule.n_examples:
             tqdm.write(f"Saved {checkpoints.step_folder(job.run_dir, progress)}")
             checkpoints.keep_newest(job.run_dir, self.config.keep_checkpoints)
+
+    def _export(self, state: dict[str, Tensor], folder: Path) -> set[str]:
+        """Write what other tools open. Returns the trained weights that a resumed run can read from it."""
+        job = self.job
+        if self.peft_model:
+            names = adapters.save_adapter(self.peft_model, state, folder, job.policy.base)
+        else:
+            model_config = self.policy.model.config
+            names = checkpoints.export_model(folder, model_config, state, job.tokenizer, job.policy.trust_remote_code)
+        job.tokenizer.save_pretrained(folder)
+        is_quantized = self.config.adapter.name == "qlora"
+        checkpoints.write_info(folder, self.progress, job.policy, self.policy.compute_dtype if is_quantized else None)
+        # A fork that gathers something else, such as smaller or averaged weights, must not resume from that.
+        return names if type(self).gather_state_dict is BasicTrainer.gather_state_dict else set()
 
     def finish(self) -> None:
         if self.config.debug or not self.schedule:
@@ -455,7 +468,7 @@ class BasicTrainer:
 class FSDPTrainer(BasicTrainer):
     """Each worker holds a slice of every weight, gradient and optimiser state, and gathers a block to compute it."""
 
-    KEEP_GATHERED_BYTES = 6 * 2**30
+    KEEP_GATHERED_BYTES = math.inf  # a larger model is never gathered whole, even where there is room
 
     @classmethod
     def check(cls, config: DictConfig, model: Any, n_workers: int) -> None:
@@ -464,6 +477,11 @@ class FSDPTrainer(BasicTrainer):
 
     def shard(self, scorer: Scorer, unit: nn.Module, modules: list[nn.Module]) -> None:
         is_mixed = scorer.compute_dtype != torch.float32
+        methods = ["forward", "probe", "sample"] if unit is scorer else ["forward"]
+        if not self.needs_fsdp():
+            for name in methods if is_mixed else []:
+                setattr(unit, name, with_weights_as(getattr(unit, name), modules, scorer.compute_dtype))
+            return
         offload = self.config.trainer.cpu_offload
         sharded = fully_shard(
             unit,
@@ -478,10 +496,13 @@ class FSDPTrainer(BasicTrainer):
         )
         sharded.set_gradient_divide_factor(1.0)  # a sum, as the losses are already divided by the batch size
         sharded.set_force_sum_reduction_for_comms(True)
-        sharded.set_reduce_scatter_unused_params(True, recurse=False)  # an expert may get no token on one worker
-        if unit is scorer:
-            register_fsdp_forward_method(scorer, "probe")
-            register_fsdp_forward_method(scorer, "sample")
+        older_libraries.reduce_unused_weights(sharded)
+        for name in methods[1:]:
+            register_fsdp_forward_method(unit, name)
+
+    def needs_fsdp(self) -> bool:
+        """One worker has nothing to shard. It only rounds the weights as FSDP would, without FSDP's copies of them."""
+        return self.world.dp_size > 1 or self.config.trainer.cpu_offload
 
     def rounds_weights(self) -> bool:
         precision = Precision.of_reference(self.config.model)
@@ -489,17 +510,45 @@ class FSDPTrainer(BasicTrainer):
             precision.compute != torch.float32 and self.config.adapter.name != "none"
         )
 
+    def add_gradients(self, loss: Tensor) -> None:
+        """To add to an offloaded gradient, FSDP waits for the device at every weight. So it is given none to add to."""
+        earlier = {}
+        for weight in self.weights.values() if self.config.trainer.cpu_offload else []:
+            if weight.grad is not None:
+                earlier[weight], weight.grad = weight.grad, None
+        loss.backward()
+        for weight, gradient in earlier.items():
+            if weight.grad is not None:
+                local(gradient).add_(local(weight.grad))
+            weight.grad = gradient
+
     def sum_gradients(self) -> None:
         """FSDP has done it during the backward pass."""
 
+    def cache_reference(self, scorer: Scorer) -> reference.ReferenceCache:
+        with self.kept_whole(scorer):
+            return super().cache_reference(scorer)
+
     def get_batch_samples(self, scorer: Scorer, prompts: list[list[int]]) -> list[str]:
-        """A model that is small enough is gathered once, not once per token."""
+        with self.kept_whole(scorer) as is_whole:
+            if self.needs_fsdp() and not is_whole:
+                self.world.say("Sampling gathers the model for each token, slowly. sample_during_eval=false skips it.")
+            return super().get_batch_samples(scorer, prompts)
+
+    @contextmanager
+    def kept_whole(self, scorer: Scorer) -> Iterator[bool]:
+        """For many forward passes in a row: gather and round the weights once, if they fit in half the free memory."""
         size = sum(p.numel() * min(p.element_size(), scorer.compute_dtype.itemsize) for p in scorer.parameters())
-        fits = size / self.world.tp_size <= self.KEEP_GATHERED_BYTES and not self.config.trainer.cpu_offload
-        reshard(scorer, after_each_forward=not fits)
-        samples = super().get_batch_samples(scorer, prompts)
-        reshard(scorer)
-        return samples
+        free = min(gather(devices.free_memory(self.world.device, dist.get_world_size())))
+        if size / self.world.tp_size > min(free / 2, self.KEEP_GATHERED_BYTES):
+            yield False
+        elif self.needs_fsdp():
+            reshard(scorer, after_each_forward=False)
+            yield True
+            reshard(scorer)
+        else:
+            with weights_as(list(scorer.modules()), scorer.compute_dtype):
+                yield True
 
 
 class TensorParallelTrainer(FSDPTrainer):
@@ -522,6 +571,9 @@ class TensorParallelTrainer(FSDPTrainer):
     @classmethod
     def tp_size(cls, config: DictConfig, n_workers: int) -> int:
         return n_workers if config.trainer.tp_size is None else config.trainer.tp_size
+
+    def needs_fsdp(self) -> bool:
+        return True
 
     def shard(self, scorer: Scorer, unit: nn.Module, modules: list[nn.Module]) -> None:
         tensor_parallel.split_layers(scorer.model, modules, self.world.mesh["tp"])

@@ -26,13 +26,13 @@ from leandpo.errors import UserError
 
 CONFIG_FOLDER = Path(__file__).parent / "config"
 LIBRARIES = ("leandpo", "torch", "transformers", "datasets", "tokenizers", "peft", "bitsandbytes")
-# A resumed run may change these keys, and whatever is under them: they leave its updates the same.
+# A resumed run may change these keys, and whatever is under them: they leave its updates the same, up to rounding.
 FREE_KEYS = (
     *("trainer", "n_workers", "gradient_accumulation_steps", "activation_checkpointing", "live_reference", "compile"),
     *("fsdp_port", "worker_timeout_secs", "model.block_name", "optimizer_kwargs.foreach", "optimizer_kwargs.fused"),
     *("eval_every", "do_first_eval", "eval_batch_size", "sample_during_eval", "n_eval_model_samples"),
     *("exp_name", "local_dirs", "local_run_dir", "keep_checkpoints", "debug", "wandb", "minimum_log_interval_secs"),
-    *("n_preview_examples", "run_info"),
+    *("n_preview_examples", "run_info", "micro_batch_tokens", "dry_run", "check_precision", "model.tf32"),
 )
 
 
@@ -160,7 +160,7 @@ def _defaults(config: DictConfig) -> dict[str, Any]:
     """Of config.yaml, and of the run's loss and adapter."""
     adapter = "none" if config.adapter.name == "none" else "lora"  # qlora.yaml only renames it
     files = {"": "config", "loss.": f"loss/{config.loss.get('name')}", "adapter.": f"adapter/{adapter}"}
-    defaults = {}
+    defaults: dict[str, Any] = {}
     for prefix, name in files.items():
         if (file := CONFIG_FOLDER / f"{name}.yaml").exists():  # a fork's loss may lie elsewhere
             tree: Any = OmegaConf.to_container(OmegaConf.load(file))

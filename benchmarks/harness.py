@@ -85,7 +85,7 @@ def ours(model: str, batches: Batches, cache: Path | None = None, overrides: Seq
     config = compose(
         *(f"model.name_or_path={model}", "loss=dpo", f"loss.beta={BETA}", f"batch_size={len(batches[0])}", "seed=0"),
         *("optimizer=AdamW", f"lr={LR}", "warmup_steps=0", "max_grad_norm=1", "n_workers=1", "debug=true"),
-        *("+run_info.fingerprints.reference=benchmark", *overrides),
+        *("+run_info.fingerprints.reference=benchmark", "check_precision=false", *overrides),
     )
     trainer: Any = hydra.utils.get_class(config.trainer._target_)
 

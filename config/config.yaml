@@ -62,7 +62,15 @@ max_grad_norm: 10.0
 # ---- Speed and memory
 # Processes on this machine. null: one per GPU, or 1 without a GPU. Under torchrun the launcher decides.
 n_workers: null
-# Recompute each block's activations in the backward pass: about a third slower, in far less memory.
+# As many more micro-batches as keep each within this many tokens, in evaluation and the reference pass too. A prompt
+# counts once. It bounds the memory of the longest batch, and the numbers stay the same.
+micro_batch_tokens: null
+# Print the run's updates, memory, disk and hours, and exit. true: on this machine. Or a card, such as h100, a100-80gb,
+# a100-40gb or rtx4090: on n_workers of those. It reads no weights (docs/gpu.md).
+dry_run: false
+# Before a run in bfloat16, compare one small batch's gradient with float32's, and warn if they differ.
+check_precision: true
+# Recompute each block's activations in the backward pass: a fifth to a third slower, in far less memory.
 activation_checkpointing: false
 # Compile each block with torch.compile, once for all lengths. It needs a C++ compiler, and a minute or so to start.
 compile: false
@@ -118,6 +126,8 @@ model:
   policy_dtype: float32
   # bfloat16: mixed precision, under every trainer.
   fsdp_policy_mp: null
+  # On a GPU, float32 matrix products round their inputs to TF32, as in the DPO paper's code: several times faster.
+  tf32: true
   # null: the precision that the policy computes in, so that the first DPO loss is ln 2.
   reference_dtype: null
   # Allow the model's repository to run its own Python code.

@@ -1,7 +1,7 @@
 """LoRA and QLoRA. peft and bitsandbytes are optional, so they are imported where they are used."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -56,18 +56,18 @@ def check_start(model: Any, adapter: DictConfig, start: str | None) -> None:
         raise UserError(f"{start} is not a plain LoRA adapter: merge it with merge.py, and start from the result")
     if (saved["r"], saved["lora_alpha"]) != (adapter.r, adapter.alpha):
         raise UserError(f"to go on training {start}, set adapter.r={saved['r']} adapter.alpha={saved['lora_alpha']}")
-    adapted = {name.removeprefix(PREFIX).partition(".lora_")[0] for name in _saved_names(start) if ".lora_" in name}
+    adapted = {name.removeprefix(PREFIX).partition(".lora_")[0] for name in _saved_weights(start) if ".lora_" in name}
     if adapter.target_modules != "all-linear" and adapted != set(targets):
         raise UserError(f"{start} adapts other layers than adapter.target_modules names: leave that key out")
     if bool(checkpoint_info(Path(start)).get("quantized_from")) != (adapter.name == "qlora"):
         print(f"{start} was not trained with adapter={adapter.name} here: the base under it may be rounded otherwise.")
 
 
-def _saved_names(folder: str) -> list[str]:
+def _saved_weights(folder: str) -> dict[str, Tensor]:
     from peft import load_peft_weights
 
     try:
-        return list(load_peft_weights(folder, device="cpu", local_files_only=True))
+        return load_peft_weights(folder, device="cpu", local_files_only=True)
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"cannot read the adapter in {folder}: {str(error).splitlines()[0]}") from None
 
@@ -75,7 +75,7 @@ def _saved_names(folder: str) -> list[str]:
 def _load(model: Any, folder: str, **options: Any) -> Any:
     from peft import PeftModel, get_peft_model_state_dict
 
-    saved = {name for name in _saved_names(folder) if ".lora_" in name}
+    saved = {name for name in _saved_weights(folder) if ".lora_" in name}
     try:
         wrapper = PeftModel.from_pretrained(model, folder, torch_device="cpu", **options)
         placed = {name for name in get_peft_model_state_dict(wrapper, save_embedding_layers=False) if ".lora_" in name}
@@ -103,7 +103,7 @@ def add_adapter(model: Any, adapter: DictConfig, start: str | None, has_new_toke
     settings.lora_dropout = adapter.dropout
     # With frozen embeddings the model could never learn to write a new token. Those that a start adapter brings
     # have to be saved with the next one.
-    brought = start and not settings.modules_to_save and any(".lora_" not in name for name in _saved_names(start))
+    brought = start and not settings.modules_to_save and any(".lora_" not in name for name in _saved_weights(start))
     trains_embeddings = adapter.train_embeddings or has_new_tokens or brought
     layers = [model.get_input_embeddings(), model.get_output_embeddings()] if trains_embeddings else []
     for layer in layers:
@@ -200,8 +200,17 @@ def as_at_start(model: nn.Module, weights: Sequence[Tensor], start: list[Tensor]
     set_dropout(model, had_dropout)
 
 
-def save_adapter(wrapper: Any, state: dict[str, Tensor], folder: Path, base: str) -> None:
+def save_adapter(wrapper: Any, state: dict[str, Tensor], folder: Path, base: str) -> set[str]:
+    """Returns the names of the weights that `read_adapter` brings back."""
     wrapper.active_peft_config.base_model_name_or_path = base
-    state = {PREFIX + name: weight for name, weight in state.items()}
     with_embeddings = any(".lora_" not in name and "modules_to_save" not in name for name in state)
-    wrapper.save_pretrained(folder, state_dict=state, save_embedding_layers=with_embeddings)
+    prefixed = {PREFIX + name: weight for name, weight in state.items()}
+    wrapper.save_pretrained(folder, state_dict=prefixed, save_embedding_layers=with_embeddings)
+    return set(read_adapter(folder, state))
+
+
+def read_adapter(folder: Path, names: Iterable[str]) -> dict[str, Tensor]:
+    """Those of the named weights that the folder holds. peft's files leave out the adapter's own name."""
+    saved = _saved_weights(str(folder))
+    keys = {name: PREFIX + name.replace(".modules_to_save", "").replace(".default", "") for name in names}
+    return {name: saved[key] for name, key in keys.items() if key in saved}

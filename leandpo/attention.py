@@ -14,11 +14,17 @@ from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from leandpo.devices import has_bfloat16_kernels
+from leandpo.older_libraries import if_taken
 from leandpo.packing import Segments
 
 PACKED = "leandpo_packed"
 # What models pass that changes nothing here. Dropout is off, and the window comes with the mask.
 IGNORED_KEYWORDS = {"dropout", "position_ids", "use_cache", "sliding_window", "output_attentions"}
+
+
+class KernelError(RuntimeError):
+    """Our call of the fused kernel failed. That is no reason to blame the model and pad its rows."""
 
 
 @dataclass(frozen=True)
@@ -42,27 +48,17 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     if unknown := [name for name, given in keywords.items() if given is not None and name not in IGNORED_KEYWORDS]:
         raise NotImplementedError(f"its attention takes {', '.join(unknown)}")
+    if not query.shape[2] == key.shape[2] == sum(segments.query_lengths):
+        raise NotImplementedError("its attention does not take one query and one key per token")
     window = attention_mask.size
     scale = scaling or query.shape[-1] ** -0.5
     # To [tokens, heads, head size]. Under autocast, rotary embeddings leave queries and keys in float32.
-    query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
     if len(segments.key_index) > len(key):  # some prompt serves a second response
         key, value = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
 
     if softcap is None and fused_kernel_fits(query, value):
-        output = varlen_attn(
-            query.contiguous(),  # the output takes its layout, and would be copied and kept twice
-            key,
-            value,
-            segments.query_offsets,
-            segments.key_offsets,
-            max(segments.query_lengths),
-            max(segments.key_lengths),
-            scale=scale,
-            window_size=(window - 1 if window else -1, 0),  # causal, aligned to the last key
-            enable_gqa=query.shape[1] != key.shape[1],
-        )
-        assert isinstance(output, Tensor)
+        output = _attend_fused(query, key, value, segments, scale, window)
     else:
         pieces = query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
         output = torch.cat([_attend(q, k, v, scale, window, softcap) for q, k, v in zip(*pieces, strict=True)])
@@ -73,13 +69,35 @@ def fused_kernel_fits(query: Tensor, value: Tensor) -> bool:
     """FlashAttention needs half precision, an Ampere or newer GPU, and one modest head size."""
     size = query.shape[-1]
     return (
-        query.is_cuda
+        has_bfloat16_kernels(query.device)
         and query.dtype in (torch.bfloat16, torch.float16)
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
         and size == value.shape[-1]
         and size % 8 == 0
         and size <= 256
     )
+
+
+def _attend_fused(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
+) -> Any:
+    """All segments in one call, [tokens, heads, head size] in and out."""
+    try:
+        return varlen_attn(
+            query.contiguous(),  # the output takes its layout, and would be copied and kept twice
+            key,
+            value,
+            segments.query_offsets,
+            segments.key_offsets,
+            max(segments.query_lengths),
+            max(segments.key_lengths),
+            scale=scale,
+            window_size=(window - 1 if window else -1, 0),  # causal, aligned to the last key
+            **if_taken(varlen_attn, enable_gqa=query.shape[1] != key.shape[1]),
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise KernelError(f"the fused attention kernel failed: {error}") from error
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:

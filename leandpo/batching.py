@@ -53,21 +53,38 @@ def n_tokens(example: Example) -> int:
     return len(example.prompt) + sum(map(len, example.responses))
 
 
-def deal(batch: Sequence[Example], rank: int, n_ranks: int, max_rounds: int) -> list[MicroBatch]:
+def deal(
+    batch: Sequence[Example], rank: int, n_ranks: int, max_rounds: int, max_tokens: int | None = None
+) -> list[MicroBatch]:
     """This rank's micro-batches of a global batch: as many as every other rank's, with about as many tokens."""
-    n_rounds = min(max_rounds, math.ceil(len(batch) / n_ranks))
-    longest_first = sorted(range(len(batch)), key=lambda position: -n_tokens(batch[position]))
-    piles: list[tuple[int, list[int]]] = [(0, []) for _ in range(n_rounds * n_ranks)]
-    for position in longest_first:
-        tokens, positions = piles[0]  # the lightest
-        heapq.heapreplace(piles, (tokens + n_tokens(batch[position]), [*positions, position]))
-    # Piles of like size run in the same round, where sharded workers wait for each other. Dealing back and forth
-    # evens out the totals too.
-    piles.sort(reverse=True)
+    lengths = [n_tokens(example) for example in batch]
+    piles = split_evenly(lengths, n_ranks, max_rounds, max_tokens)
+    shortest = min(reversed(range(len(batch))), key=lengths.__getitem__)
     micro_batches = []
-    for round_ in range(n_rounds):
+    for round_ in range(len(piles) // n_ranks):
+        # Piles of like size run in the same round, where sharded workers wait for each other. Dealing back and forth
+        # evens out the totals too.
         seat = rank if round_ % 2 == 0 else n_ranks - 1 - rank
-        own = piles[round_ * n_ranks + seat][1]
-        positions = sorted(own) or longest_first[-1:]
+        own = piles[round_ * n_ranks + seat]
+        positions = sorted(own) or [shortest]
         micro_batches.append(MicroBatch([batch[position] for position in positions], positions, is_filler=not own))
     return micro_batches
+
+
+def split_evenly(lengths: Sequence[int], n_ranks: int, n_rounds: int, max_tokens: int | None) -> list[list[int]]:
+    """The positions in each of all ranks' micro-batches, the heaviest first. Some may be empty.
+
+    There are more rounds than asked for if `max_tokens` needs them. An example that is longer than that goes alone.
+    """
+    limit = max_tokens or sum(lengths)
+    fewest_rounds = math.ceil(sum(min(length, limit) for length in lengths) / (limit * n_ranks))
+    n_rounds = min(max(n_rounds, fewest_rounds), math.ceil(len(lengths) / n_ranks))
+    longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
+    while True:
+        piles: list[tuple[int, list[int]]] = [(0, []) for _ in range(n_rounds * n_ranks)]
+        for position in longest_first:
+            tokens, positions = piles[0]  # the lightest
+            heapq.heapreplace(piles, (tokens + lengths[position], [*positions, position]))
+        if all(tokens <= limit or len(positions) == 1 for tokens, positions in piles):
+            return [positions for _, positions in sorted(piles, reverse=True)]
+        n_rounds += 1

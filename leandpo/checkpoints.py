@@ -2,18 +2,23 @@
 
     step-<examples>/ or LATEST/
         model or adapter, tokenizer   as transformers and peft save them
-        resume/                       trained weights, optimiser and loss state, by torch.distributed.checkpoint
+        resume/                       optimiser and loss state, by torch.distributed.checkpoint
         leandpo.json                  the format's version and the run's progress
         policy.pt                     in LATEST only: the weights again, as the DPO paper's code saves them
 
 A checkpoint is written under another name and then renamed, so it is whole or absent. It needs no random state or
 data position beyond the progress: both are functions of the seed and the number of the update.
+
+A resumed run reads its weights from the model or adapter. resume/ holds only those that would not come back from
+there, such as a fork's own layer. In format 1 it held them all.
 """
 
 import json
 import os
+import pickle
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -24,16 +29,18 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 from transformers import GenerationConfig
 
+from leandpo import adapters, models
 from leandpo.errors import UserError
 from leandpo.metrics import METRICS
-from leandpo.models import skeleton
-from leandpo.sources import CHECKPOINT_INFO, Source, checkpoint_info
+from leandpo.parallel import gather, local
+from leandpo.sources import ADAPTER_CONFIG, CHECKPOINT_INFO, Source, checkpoint_info
 from leandpo.tokenization import stop_token_ids
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FINAL = "LATEST"
 UNFINISHED = ".unfinished"
 
@@ -80,10 +87,10 @@ def write_info(folder: Path, progress: Progress, start: Source, quantized_from: 
 @contextmanager
 def writing(folder: Path) -> Iterator[Path]:
     """Yields a place for every worker to write, which becomes `folder` once all have finished."""
-    unfinished = folder.with_name(UNFINISHED)
     if dist.get_rank() == 0:
-        shutil.rmtree(unfinished, ignore_errors=True)
-    dist.barrier()
+        remove_unfinished(folder.parent)
+    # A new name each time: over NFS, other machines may still take the last one to mean the folder that it became.
+    unfinished = folder.with_name(f"{UNFINISHED}-{gather(uuid.uuid4().hex)[0]}")
     try:
         yield unfinished
         if dist.get_rank() == 0:
@@ -93,9 +100,14 @@ def writing(folder: Path) -> Iterator[Path]:
             _flush(folder.parent)
     except (OSError, SafetensorError, dcp.CheckpointException) as error:
         shutil.rmtree(unfinished, ignore_errors=True)
-        cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+        cause = _cause(error)
         raise UserError(f"cannot write {folder} ({cause}). Is the disk full? Earlier checkpoints are whole") from None
     dist.barrier()
+
+
+def remove_unfinished(run_dir: Path) -> None:
+    for folder in run_dir.glob(f"{UNFINISHED}*"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _flush(path: Path) -> None:
@@ -111,39 +123,93 @@ def keep_newest(run_dir: Path, count: int | None) -> None:
         shutil.rmtree(folder.rename(run_dir / UNFINISHED))  # renamed first, so that it is never half there
 
 
-def _training_state(weights: dict[str, nn.Parameter], optimizer: Optimizer, loss: nn.Module) -> dict[str, Tensor]:
+def _training_state(
+    weights: dict[str, nn.Parameter], optimizer: Optimizer, loss: nn.Module, exported: Collection[str]
+) -> dict[str, Tensor]:
     """Keyed by the weights' names alone, which no layout of workers changes."""
     state = {f"loss.{name}": value for name, value in loss.state_dict().items()}
     for name, weight in weights.items():
-        state[f"model.{name}"] = weight.detach()
+        if name not in exported:
+            state[f"model.{name}"] = weight.detach()
         state |= {f"optimizer.{name}.{key}": value for key, value in optimizer.state[weight].items()}
     return state
 
 
-def save_training_state(folder: Path, weights: dict[str, nn.Parameter], optimizer: Optimizer, loss: nn.Module) -> None:
+def save_training_state(
+    folder: Path,
+    weights: dict[str, nn.Parameter],
+    optimizer: Optimizer,
+    loss: nn.Module,
+    exported: Collection[str] = (),
+) -> None:
+    """`exported` names the weights that the folder's model or adapter already holds."""
     writer = dcp.FileSystemWriter(folder / "resume", per_thread_copy_ahead=0)  # or a GPU's whole state stays pinned
-    dcp.save(_training_state(weights, optimizer, loss), storage_writer=writer)
+    dcp.save(_training_state(weights, optimizer, loss, exported), storage_writer=writer)
 
 
-def load_training_state(folder: Path, weights: dict[str, nn.Parameter], optimizer: Optimizer, loss: nn.Module) -> None:
+def load_training_state(
+    folder: Path,
+    weights: dict[str, nn.Parameter],
+    optimizer: Optimizer,
+    loss: nn.Module,
+    trust_remote_code: bool = False,
+) -> None:
     # Loading fills tensors in place, and optimisers only make theirs in a step. All that it changes is overwritten.
     for weight in weights.values():
         weight.grad = torch.zeros_like(weight)
     optimizer.step()
     optimizer.zero_grad()
     try:
-        dcp.load(_training_state(weights, optimizer, loss), checkpoint_id=folder / "resume")
-    except dcp.CheckpointException as error:
-        raise UserError(f"cannot resume from {folder}: {next(iter(error.failures.values()))[0]}") from None
+        stored = dcp.FileSystemReader(folder / "resume").read_metadata().state_dict_metadata
+        exported = {name: weight for name, weight in weights.items() if f"model.{name}" not in stored}
+        dcp.load(_training_state(weights, optimizer, loss, exported), checkpoint_id=folder / "resume")
+    except (OSError, EOFError, pickle.UnpicklingError, dcp.CheckpointException) as error:
+        raise UserError(f"cannot resume from {folder}: {_cause(error)}") from None
+    if exported:
+        load_exported(folder, exported, trust_remote_code)
 
 
-def export_model(folder: Path, config: Any, state: dict[str, Tensor], tokenizer: Any, trust_remote_code: bool) -> None:
-    """Save gathered weights through an unsharded stand-in, which knows the names and ties that the hub's files use."""
-    model = skeleton(config, trust_remote_code, next(iter(state.values())).dtype)
+def _cause(error: BaseException) -> BaseException:
+    return next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+
+
+@torch.no_grad()
+def load_exported(folder: Path, weights: dict[str, nn.Parameter], trust_remote_code: bool) -> None:
+    """The first worker reads the folder's model or adapter, and broadcasts one weight at a time."""
+    state = {}
+    if dist.get_rank() == 0:
+        if (folder / ADAPTER_CONFIG).exists():
+            state = adapters.read_adapter(folder, weights)
+        else:
+            source, dtype = Source(str(folder), trust_remote_code=trust_remote_code), next(iter(weights.values())).dtype
+            state = models.load_model(source, dtype, n_tokens=0).state_dict()
+        for name, weight in weights.items():
+            if name not in state or (state[name].shape, state[name].dtype) != (weight.shape, weight.dtype):
+                raise UserError(f"cannot resume from {folder}: it does not hold {name} as it was trained")
+    for name, weight in weights.items():
+        device = weight.device_mesh.device_type if isinstance(weight, DTensor) else weight.device
+        whole = torch.empty(weight.shape, dtype=weight.dtype, device=device)
+        if state:
+            whole.copy_(state[name])
+        dist.broadcast(whole, src=0)
+        if isinstance(weight, DTensor):
+            whole = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
+        local(weight).copy_(local(whole))
+
+
+def export_model(
+    folder: Path, config: Any, state: dict[str, Tensor], tokenizer: Any, trust_remote_code: bool
+) -> set[str]:
+    """Save gathered weights through an unsharded stand-in, which knows the names and ties that the hub's files use.
+
+    Returns the names of those that loading the folder brings back.
+    """
+    model = models.skeleton(config, trust_remote_code, next(iter(state.values())).dtype)
     model.generation_config = GenerationConfig(
         bos_token_id=tokenizer.bos_token_id, eos_token_id=stop_token_ids(tokenizer), pad_token_id=tokenizer.pad_token_id
     )
     model.save_pretrained(folder, state_dict=dict(state))
+    return (model.state_dict().keys() & state.keys()) - set(model._keys_to_ignore_on_save or ())
 
 
 def make_final(run_dir: Path, progress: Progress, state: dict[str, Tensor] | None, metrics: dict[str, float]) -> Path:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from leandpo.devices import name_of
 from leandpo.examples import Example
 from leandpo.models import find_blocks
 
@@ -60,11 +61,11 @@ class Flops:
 
 def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOPs per second: the maker's figure, which papers go by, or else the best that a matrix product reaches."""
-    if device.type == "cuda" and dtype == torch.bfloat16:
-        words = f" {torch.cuda.get_device_name(device).replace('-', ' ')} "
-        rated = next((rate for name, rate in RATED.items() if f" {name} " in words), None)
-        if rated and " MIG " not in words:  # which is a slice of a card
-            return rated * 1e12
+    words = f" {name_of(device).replace('-', ' ')} "
+    rated = next((rate for name, rate in RATED.items() if f" {name} " in words), None)
+    if rated and " MIG " not in words:  # which is a slice of a card
+        # Float32 is held against TF32's rate even where that is off, or a slow run would look healthy.
+        return rated * 1e12 / (2 if dtype == torch.float32 else 1)
     return matmul_rate(device, dtype, size=8192 if device.type == "cuda" else 768)
 
 

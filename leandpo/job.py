@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from omegaconf import DictConfig, OmegaConf
 
-from leandpo import adapters
+from leandpo import adapters, devices
 from leandpo.errors import UserError, true_or_false, whole_number
 from leandpo.models import find_blocks, skeleton
 from leandpo.optimizers import DECAYS, build_optimizer
+from leandpo.parallel import World
 from leandpo.prepared import PreparedData
 from leandpo.sources import Source, has_tokenizer
 from leandpo.tokenization import load_tokenizer
@@ -21,6 +22,7 @@ INTEGERS = {
     "seed": 0,
     "batch_size": 1,
     "gradient_accumulation_steps": 1,
+    "micro_batch_tokens": 1,
     "n_epochs": 0,
     "n_examples": 0,
     "warmup_steps": 0,
@@ -34,9 +36,26 @@ INTEGERS = {
     "max_length": 2,
 }
 NUMBERS = ("lr", "weight_decay", "max_grad_norm", "minimum_log_interval_secs")
-NULLABLE = ("n_epochs", "n_examples", "n_workers", "fsdp_port", "keep_checkpoints", "max_grad_norm")
-FLAGS = ("activation_checkpointing", "live_reference", "do_first_eval", "sample_during_eval", "debug", "compile")
-NESTED_FLAGS = ("wandb.enabled", "model.trust_remote_code", "trainer.cpu_offload", "adapter.train_embeddings")
+NULLABLE = (
+    "n_epochs",
+    "n_examples",
+    "n_workers",
+    "fsdp_port",
+    "keep_checkpoints",
+    "max_grad_norm",
+    "micro_batch_tokens",
+)
+FLAGS = (
+    *("activation_checkpointing", "live_reference", "do_first_eval", "sample_during_eval", "debug", "compile"),
+    "check_precision",
+)
+NESTED_FLAGS = (
+    "wandb.enabled",
+    "model.trust_remote_code",
+    "model.tf32",
+    "trainer.cpu_offload",
+    "adapter.train_embeddings",
+)
 
 
 @dataclass(frozen=True)
@@ -68,6 +87,30 @@ class Precision:
         return policy if dtype == policy.compute else cls(dtype, dtype)
 
 
+def run_length(config: DictConfig, epoch_size: int) -> int:
+    """In examples."""
+    limits = [config.n_examples, None if config.n_epochs is None else config.n_epochs * epoch_size]
+    return min(limit for limit in limits if limit is not None)
+
+
+def describe_workers(config: DictConfig, world: World) -> str:
+    """The devices and the precision, and a hint for each setting that wastes them."""
+    device, dtype = world.device, Precision.of_policy(config.model).compute
+    is_fast = devices.has_bfloat16_kernels(device)
+    precision = str(dtype).removeprefix("torch.")
+    if dtype == torch.float32 and is_fast and devices.uses_tf32(device):
+        precision += " with TF32"
+    lines = [f"Workers: {world.mesh.size()} x {devices.name_of(device)}, computing in {precision}."]
+    if dtype == torch.float32 and is_fast:
+        lines.append("model.fsdp_policy_mp=bfloat16 is faster, and checks at its start whether it suits this model.")
+    if dtype != torch.float32 and device.type == "cuda" and not is_fast:
+        lines.append("This GPU only emulates bfloat16: float32 is faster on it, and more exact.")
+    if config.batch_size < world.dp_size:
+        idle = world.dp_size - config.batch_size
+        lines.append(f"batch_size={config.batch_size} counts over all workers, so {idle} of them get no example.")
+    return "\n".join(lines)
+
+
 def check_config(config: DictConfig) -> None:
     if not isinstance(config.wandb, DictConfig):
         raise UserError("wandb is a group of keys: to turn it off, set wandb.enabled=false")
@@ -75,7 +118,7 @@ def check_config(config: DictConfig) -> None:
         if config.model[key] is not None:
             config.model[key] = str(config.model[key])  # the command line reads a folder named 7 as a number
     for key in [*INTEGERS, *NUMBERS]:
-        if (value := config[key]) is None and key in NULLABLE:
+        if (value := config.get(key)) is None and key in NULLABLE:
             continue
         if key in INTEGERS:
             whole_number(key, value, INTEGERS[key])

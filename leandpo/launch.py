@@ -24,14 +24,15 @@ import torch
 import torch.distributed as dist
 from omegaconf import DictConfig
 
+from leandpo.devices import count_gpus
 from leandpo.errors import UserError
 
 START_METHOD = "spawn"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 OUT_OF_MEMORY = (
-    "out of memory. These help, the cheapest first: a higher gradient_accumulation_steps, a lower eval_batch_size or "
-    "n_eval_model_samples, activation_checkpointing=true, model.fsdp_policy_mp=bfloat16, trainer=FSDPTrainer, "
-    "trainer.cpu_offload=true, adapter=lora or qlora, a lower max_length"
+    "out of memory. These help, the cheapest first: micro_batch_tokens or a higher gradient_accumulation_steps, a "
+    "lower n_eval_model_samples, activation_checkpointing=true, model.fsdp_policy_mp=bfloat16, trainer=FSDPTrainer, "
+    "trainer.cpu_offload=true, adapter=lora or qlora, a lower max_length. dry_run=true estimates what fits"
 )
 _launches = count()  # a sweep launches many times under one torchrun
 
@@ -41,9 +42,9 @@ def under_torchrun() -> bool:
 
 
 def count_workers(config: DictConfig) -> int:
+    n_gpus = count_gpus()
     if under_torchrun():
         return int(os.environ["WORLD_SIZE"])
-    n_gpus = torch.cuda.device_count()
     if n_gpus and (config.n_workers or 0) > n_gpus:
         raise UserError(f"n_workers={config.n_workers}, but this machine shows {n_gpus} GPUs")
     return config.n_workers or n_gpus or 1
@@ -121,7 +122,13 @@ def _join_torchrun(config: DictConfig, prepare: Callable, work: Callable, timeou
     _exit_with(lambda: os.getppid() == launcher)
     store, rank, n_workers = next(dist.rendezvous("env://", timeout=timedelta(days=30)))
     store = dist.PrefixStore(f"leandpo/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_launches)}", store)
+    n_local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if config.trainer.get("cpu_offload") and n_local > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
+        # That is torchrun's own setting, and would leave the optimiser one core.
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // n_local))
     try:
+        if 0 < (n_gpus := count_gpus()) < n_local:  # on every machine, as their drivers may differ
+            raise UserError(f"torchrun starts {n_local} workers on a machine that shows {n_gpus} GPUs")
         if rank == 0:
             _publish(store, prepare(config))
         if (job := _fetch(store)) is not None:
@@ -150,7 +157,13 @@ def _work_in_group(
     if torch.cuda.is_available():
         torch.cuda.set_device(local_rank)
         backend = "cpu:gloo,cuda:nccl"  # offloaded weights and small objects stay on the CPU
-    dist.init_process_group(backend, store=store, rank=rank, world_size=n_workers, timeout=timeout)
+    try:
+        dist.init_process_group(backend, store=store, rank=rank, world_size=n_workers, timeout=timeout)
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        advice = "name the network interface that they share, as in GLOO_SOCKET_IFNAME=eth0"
+        raise UserError(f"the workers cannot connect ({str(error).splitlines()[0]}): {advice}") from None
     try:
         work(job)
         dist.barrier()

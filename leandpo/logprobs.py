@@ -3,7 +3,6 @@
 Not every architecture survives packing, so `Scorer.probe` compares that route with the model's own forward pass.
 """
 
-import random
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -12,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import AttentionInterface, AttentionMaskInterface
 
-from leandpo.attention import PACKED, attention_named, packed_attention
+from leandpo.attention import PACKED, attention_named
+from leandpo.devices import has_bfloat16_kernels
 from leandpo.examples import Example
 from leandpo.head import Logits, VocabTerm, token_logps, vocab_terms
 from leandpo.packing import Rows, packed_row, padded_rows
+from leandpo.probe import control_model, why_not_packed
 from leandpo.sampling import sample
 
 
@@ -55,13 +55,13 @@ class Scorer(nn.Module):
 
     def _packed_logits(self, rows: Rows) -> Logits:
         with self.autocast():
-            hidden = self.model.base_model(**rows.inputs, use_cache=False)[0][0]  # [tokens, d]
+            hidden = self.model.base_model(**rows.inputs, use_cache=False)[0].squeeze(0)  # [tokens, d]
         hidden = hidden.index_select(0, rows.predictors)  # [n, d]
         config, head = self.model.config.get_text_config(), self.model.get_output_embeddings()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        # Tensor parallelism stores the head in pieces. CPUs cannot multiply half precision into float32.
+        # Tensor parallelism stores the head in pieces. CPUs and old GPUs cannot multiply bfloat16 into float32.
         weight, bias = (p.full_tensor() if isinstance(p, DTensor) else p for p in (head.weight, head.bias))
-        dtype = self.compute_dtype if hidden.is_cuda else torch.float32
+        dtype = self.compute_dtype if has_bfloat16_kernels(self.device) else torch.float32
         softcap = getattr(config, "final_logit_softcapping", None)
         return Logits(hidden.to(dtype) * scale, weight.to(dtype), bias, softcap)
 
@@ -83,42 +83,13 @@ class Scorer(nn.Module):
         self.packed = True
         self.model.config._attn_implementation = PACKED
 
-    @torch.no_grad()
-    @torch.compiler.set_stance("force_eager")
     def probe(self, max_length: int) -> str | None:
         """Why this model cannot take packed rows, or None if it can."""
-        config = self.model.config.get_text_config()
-        if type(self.model.get_output_embeddings()) is not nn.Linear:
-            return "its head is not a plain linear layer"
-        if (getattr(config, "attention_chunk_size", None) or max_length) < max_length:
-            return "it attends in chunks"  # which a short probe would not see
+        return why_not_packed(self, max_length)
 
-        def tokens(n: int) -> list[int]:
-            return [rng.randrange(min(config.vocab_size, 1000)) for _ in range(n)]
-
-        rng = random.Random(0)
-        examples = [Example(tokens(p), [tokens(c), tokens(r)]) for p, c, r in [(4, 3, 4), (1, 4, 1), (3, 1, 5)]]
-        calls = []
-
-        def counted_attention(module: nn.Module, *args: Any, **keywords: Any) -> tuple[Tensor, None]:
-            calls.append(id(module))  # not the module: the registry keeps this function, and would keep its weights
-            return packed_attention(module, *args, **keywords)
-
-        AttentionInterface.register(f"{PACKED}_probe", counted_attention)
-        AttentionMaskInterface.register(f"{PACKED}_probe", AttentionMaskInterface()[PACKED])
-        try:
-            with attention_named(self.model, f"{PACKED}_probe"):
-                packed = self._packed_logits(packed_row(examples, self.device))[:]
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # unknown architectures fail in unknown ways
-            return f"{type(error).__name__}: {error}".splitlines()[0]
-        if len(calls) != config.num_hidden_layers:
-            return "some of its layers mix tokens by other means than standard attention"
-        plain = self._plain_logits(padded_rows(examples, self.device))[:]
-        # Rounding can send a token to another expert, so the worst few tokens are let off.
-        difference = (packed.log_softmax(1) - plain.log_softmax(1)).square().mean(1).sqrt().quantile(0.8)
-        # Noise grows with the logits' spread, and the model's own logits are rounded with whatever offset they have.
-        noise = 2e-3 if self.compute_dtype == torch.float32 else 6e-2
-        tolerance = noise * plain.std(1).mean() + torch.finfo(self.compute_dtype).eps / 2 * plain.abs().mean()
-        return None if difference <= tolerance else f"its logits differ by {difference:.2g} when packed"
+    def use_padded_rows(self, reason: str) -> str:
+        """Returns what to tell the user, once a control has shown that the cause lies in the model and not with us."""
+        control = Scorer(control_model(self.model).to(self.device), self.device, self.compute_dtype)
+        if fault := why_not_packed(control, max_length=64):
+            raise RuntimeError(f"packed rows are broken on this {self.device.type} device, for any model: {fault}")
+        return f"Falling back to padded rows, which is slower: {type(self.model).__name__} cannot be packed ({reason})."

@@ -3,6 +3,8 @@
 import json
 import os
 import time
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
-SHOWN = ("loss/", "/accuracies", "/margins", "grad_norm", "examples_per_second", "mfu")
+SHOWN = ("loss/", "/accuracies", "/margins", "grad_norm", "examples_per_second", "mfu", "peak_memory_gb")
 
 
 class Means:
@@ -104,20 +106,21 @@ class Log:
 
 
 def _start_wandb(config: DictConfig, run_dir: Path) -> Any:
+    if find_spec("wandb") is None:
+        return print(f"wandb is not installed, so this run logs to {METRICS} alone.", flush=True)
     import wandb  # it takes seconds, and only one worker needs it
 
-    mode: Any = wandb.setup().settings.mode
-    if mode == "online" and not wandb.login(prompt=False):
-        print("wandb is not logged in, so it logs offline; `wandb sync` uploads the run later.", flush=True)
-        mode = "offline"
     settings: Any = OmegaConf.to_container(config)
-    return wandb.init(
-        entity=config.wandb.entity,
-        project=config.wandb.project,
-        name=config.exp_name,
-        id=config.run_info.id,
-        resume="allow" if mode == "online" else None,
-        config=settings,
-        dir=run_dir,
-        mode=mode,
-    )
+    names = {"entity": config.wandb.entity, "project": config.wandb.project, "name": config.exp_name}
+    start = partial(wandb.init, **names, id=config.run_info.id, config=settings, dir=run_dir)
+    mode: Any = wandb.setup().settings.mode
+    if mode != "online":
+        return start(mode=mode)
+    try:
+        if wandb.login(prompt=False):
+            return start(mode="online", resume="allow")
+        problem = "is not logged in"
+    except wandb.Error as error:  # no network, or a key that has expired
+        problem = f"cannot connect ({' '.join(str(error).split()):.200})"
+    print(f"wandb {problem}, so it logs offline; `wandb sync` uploads the run later.", flush=True)
+    return start(mode="offline")

@@ -7,7 +7,7 @@ each block can be quantised and sharded before the next arrives.
 import copy
 import pickle
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM
 from transformers.activations import NewGELUActivation
 from transformers.initialization import no_init_weights
 
+from leandpo.devices import without_tf32
 from leandpo.errors import UserError
 from leandpo.sources import Source
 
@@ -53,6 +54,10 @@ def load_model(source: Source, dtype: torch.dtype, n_tokens: int, read_weights: 
     for name, module in list(model.named_modules()):
         if isinstance(module, NewGELUActivation):  # the same function in one kernel, where GPT-2 and GPT-J take eight
             model.set_submodule(name, nn.GELU(approximate="tanh"))
+        if type(module) is nn.LayerNorm and module.weight is not None:
+            module.__class__ = LayerNorm
+        if type(module).__name__.endswith("RotaryEmbedding"):
+            module.forward = partial(_in_exact_float32, module.forward)
         if type(module).__name__ == "DbrxExperts":  # autocast gives its routing weights another dtype than its input
             module.register_forward_pre_hook(lambda _, inputs: (*inputs[:2], inputs[2].to(inputs[0].dtype)))
 
@@ -64,6 +69,22 @@ def load_model(source: Source, dtype: torch.dtype, n_tokens: int, read_weights: 
                 weight.data[n_known:] = weight.data[:n_known].mean(0)
     # Evaluation mode turns off every kind of dropout and router noise, also where it is not a module.
     return model.eval()
+
+
+class LayerNorm(nn.LayerNorm):
+    """CUDA's autocast would copy a bfloat16 input to float32 and keep the copy. The kernel sums in float32 anyway."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.dtype == self.weight.dtype == torch.bfloat16:
+            return super().forward(input)
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input)
+
+
+def _in_exact_float32(forward: Callable, *args: Any, **keywords: Any) -> Any:
+    """Some models find their rotary angles by a matrix product, and TF32 cannot tell position 2,049 from 2,048."""
+    with without_tf32():
+        return forward(*args, **keywords)
 
 
 def _read_weights(source: Source, config: Any, options: dict[str, Any]) -> Any:

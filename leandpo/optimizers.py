@@ -10,8 +10,10 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.adam import adam
 
 from leandpo.errors import UserError
+from leandpo.parallel import local
 
 GROUP_ELEMENTS = 2**28
 DECAYS = {
@@ -32,12 +34,50 @@ def build_optimizer(config: DictConfig, parameters: Iterable[Tensor]) -> Optimiz
         options["weight_decay"] = config.weight_decay
     if config.optimizer in ("Adam", "AdamW") and not options.get("foreach"):
         options.setdefault("fused", True)
+    if config.optimizer == "RMSprop" and set(config.optimizer_kwargs) <= {"alpha", "eps"} and options.get("alpha") != 1:
+        known["RMSprop"] = FusedRMSprop
     # Batched kernels refuse a mixture of plain tensors and DTensors, or of meshes, and they copy a whole group's state.
     groups, n_elements = defaultdict(list), 0
     for parameter in parameters:
         groups[getattr(parameter, "device_mesh", None), n_elements // GROUP_ELEMENTS].append(parameter)
         n_elements += parameter.numel()
     return known[config.optimizer]([{"params": group} for group in groups.values()], **options)
+
+
+class FusedRMSprop(torch.optim.RMSprop):
+    """torch's RMSprop and its state, in one pass over the weights where torch takes five.
+
+    torch has no fused kernel for it. But RMSprop is Adam with no momentum and no bias correction: with β1 = 0 the
+    gradient is its own first moment, and after very many steps the correction is 1.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = closure and closure()
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if not weights:
+                continue
+            for weight in weights:
+                if not self.state[weight]:
+                    self.state[weight] = {"step": torch.zeros(()), "square_avg": torch.zeros_like(weight)}
+                self.state[weight]["step"] += 1
+            gradients = [local(weight.grad) for weight in weights]
+            adam(
+                params=[local(weight) for weight in weights],
+                grads=gradients,
+                exp_avgs=gradients,
+                exp_avg_sqs=[local(self.state[weight]["square_avg"]) for weight in weights],
+                max_exp_avg_sqs=[],
+                state_steps=list(gradients[0].new_full([len(weights)], 1e12, dtype=torch.float32)),
+                beta1=0.0,
+                beta2=group["alpha"],
+                fused=True,
+                amsgrad=False,
+                **{key: group[key] for key in ("lr", "eps", "weight_decay", "maximize")},
+            )
+        return loss
 
 
 def learning_rate(config: DictConfig, update: int, n_updates: int) -> float:

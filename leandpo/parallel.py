@@ -1,6 +1,9 @@
 """A worker's place among the others, and the few collectives that the training loop needs."""
 
 import math
+import queue
+import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,6 +14,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+
+from leandpo.errors import UserError
+from leandpo.packing import to_device
 
 T = TypeVar("T")
 
@@ -30,6 +36,33 @@ class World:
         for group in mesh.get_all_groups():  # they do not inherit it
             group.set_timeout(timedelta(seconds=timeout_secs))
         return cls(device, mesh)
+
+    def check_links(self, seconds: float) -> None:
+        """Where GPUs cannot reach each other, NCCL does not fail: it hangs until the workers' timeout."""
+        if dist.get_world_size() == 1:
+            return
+        outcome: queue.Queue[Exception | None] = queue.Queue()
+
+        def add_up() -> None:
+            try:
+                with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
+                    ones = torch.ones(2**18, device=self.device)
+                    dist.all_reduce(ones)
+                    ones[0].item()
+                outcome.put(None)
+            except Exception as error:
+                outcome.put(error)
+
+        gather(None)  # by the hosts, so that the clock starts when all are here
+        threading.Thread(target=add_up, daemon=True).start()
+        try:
+            if error := outcome.get(timeout=seconds):
+                raise error
+        except queue.Empty:
+            raise UserError(
+                f"the workers' devices exchanged nothing in {seconds:g} s. Try NCCL_P2P_DISABLE=1 on one machine, or "
+                "NCCL_SOCKET_IFNAME=<interface> on several. NCCL_DEBUG=INFO shows more"
+            ) from None
 
     @property
     def is_main(self) -> bool:
@@ -70,6 +103,27 @@ def n_copies(tensor: Tensor) -> int:
         return dist.get_world_size()
     splits = [tensor.device_mesh.size(axis) for axis, how in enumerate(tensor.placements) if not how.is_replicate()]
     return dist.get_world_size() // math.prod(splits)
+
+
+def global_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """Of all workers' parts as one vector, on the device of those parts. torch's own fails on a mixture of meshes."""
+    shards = [local(tensor) for tensor in tensors]
+    if shards[0].is_cpu:  # there a float32 sum drifts, by 1% over a hundred million numbers
+        chunk_norms = [torch._foreach_norm(shard.flatten().split(2**18), dtype=torch.float64) for shard in shards]
+        norms = [torch.stack(each).norm() for each in chunk_norms]
+    else:
+        norms = list(torch._foreach_norm(shards, dtype=torch.float32))
+    copies = to_device([n_copies(tensor) for tensor in tensors], shards[0].device)
+    total = (torch.stack(norms).square() / copies).sum()
+    dist.all_reduce(total)
+    return total.sqrt().float()
+
+
+def largest(value: float) -> float:
+    """Over the workers. It goes by the hosts, so it does not wait for the device."""
+    values = torch.tensor([value], dtype=torch.float64)
+    dist.all_reduce(values, dist.ReduceOp.MAX)
+    return float(values.numpy()[0])
 
 
 def reshard(model: nn.Module, after_each_forward: bool = True) -> None:

@@ -11,9 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
-from transformers.distributed import expert_parallel, tensor_parallel
+from transformers.distributed import tensor_parallel
 
 from leandpo.errors import UserError
+from leandpo.older_libraries import if_taken
 
 STYLES = tensor_parallel.ALL_PARALLEL_STYLES
 EXPERTS = "ep_dispatch_experts"
@@ -21,7 +22,7 @@ EXPERTS = "ep_dispatch_experts"
 
 def plan_of(model: Any) -> dict[str, str]:
     """Styles by module or parameter name, with * for layer numbers. Each expert goes whole to one worker."""
-    experts = [name for name, style in model.ep_plan.items() if style == EXPERTS]
+    experts = [name for name, style in getattr(model, "ep_plan", {}).items() if style == EXPERTS]
     # The unit_ styles copy heads that do not divide among the workers, which check_plan refuses.
     plan = {name: style.removeprefix("unit_") for name, style in model.tp_plan.items()}
     plan = {name: style for name, style in plan.items() if not name.startswith(tuple(experts))}
@@ -34,6 +35,10 @@ def check_plan(model: Any, tp_size: int) -> None:
         raise UserError(f"{type(model).__name__} ships no tensor-parallel plan for its layers: use trainer=FSDPTrainer")
     if config.model_type == "cohere" and config.use_qk_norm:
         raise UserError("Cohere's tensor-parallel plan leaves out its per-head norms: use trainer=FSDPTrainer")
+    if "moe_tp_experts" in plan.values():
+        raise UserError(
+            "this version of transformers cannot split these experts: upgrade it, or use trainer=FSDPTrainer"
+        )
     counts = {"attention heads": config.num_attention_heads}
     counts["key/value heads"] = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     for name, module in model.named_modules():
@@ -59,7 +64,8 @@ def split_layers(model: Any, modules: Iterable[nn.Module], mesh: DeviceMesh) -> 
     def split(module: nn.Module, key: str, style: str) -> None:
         whole = module.get_parameter(key)
         if whole not in pieces:
-            STYLES[style].shard_param(module, key, mesh, config=config)
+            shard_weight = STYLES[style].shard_param
+            shard_weight(module, key, mesh, **if_taken(shard_weight, config=config))
             pieces[whole] = module.get_parameter(key)
         module.register_parameter(key, pieces[whole])
 
@@ -69,6 +75,8 @@ def split_layers(model: Any, modules: Iterable[nn.Module], mesh: DeviceMesh) -> 
                 split(module, key, style)
         style = plan.get(names[module])
         if style == EXPERTS:
+            from transformers.distributed import expert_parallel  # older versions have neither it nor this style
+
             for key, _ in list(module.named_parameters(recurse=False)):
                 STYLES["grouped_gemm"].shard_param(module, key, mesh)
             by_expert = expert_parallel.EpDispatchExpertsParallel()
@@ -79,7 +87,8 @@ def split_layers(model: Any, modules: Iterable[nn.Module], mesh: DeviceMesh) -> 
             for layer in _layers_to_split(module, style):
                 for key, _ in list(layer.named_parameters(recurse=False)):
                     split(layer, key, style)
-                STYLES[style].install_forward(layer, mesh, config=config)
+                install_forward = STYLES[style].install_forward
+                install_forward(layer, mesh, **if_taken(install_forward, config=config))
 
 
 def _layers_to_split(module: Any, style: str) -> list[nn.Module]:

@@ -44,7 +44,8 @@ def cut_back(run, examples, folder):
 
 def assert_identical(actual, expected):
     def untimed(run):
-        return [{k: v for k, v in record.items() if "per_second" not in k and k != "mfu"} for record in run.read()]
+        measured = ("per_second", "mfu", "peak_memory_gb")
+        return [{k: v for k, v in record.items() if not k.endswith(measured)} for record in run.read()]
 
     assert untimed(actual) == untimed(expected)
     assert all(torch.equal(weight, actual.weights()[name]) for name, weight in expected.weights().items())
@@ -101,8 +102,8 @@ def test_what_would_change_the_numbers_is_refused(run, tiny, pairs, tmp_path, ca
         run(*settings)
     shutil.copy(tiny() / "model.safetensors", model)
     info = tmp_path / "cut" / "step-7" / "leandpo.json"
-    info.write_text(json.dumps(json.loads(info.read_text()) | {"format_version": 2}))
-    with pytest.raises(UserError, match="format 2"):
+    info.write_text(json.dumps(json.loads(info.read_text()) | {"format_version": 99}))
+    with pytest.raises(UserError, match="format 99"):
         run(*settings)
     (data / "train.jsonl").write_text((data / "train.jsonl").read_text().replace('" yes', '" good', 1))
     with pytest.raises(UserError, match="the data changed"):
@@ -203,14 +204,14 @@ def test_kill_9_at_any_moment_loses_nothing(seeds, arguments, tiny, tmp_path):
         wait_for(lambda: len(workers_of(process)) == 2 and n_records(folder) >= records)  # noqa: B023
         workers = workers_of(process)
         if seed % 2:
-            wait_for((folder / ".unfinished").exists)
+            wait_for(lambda: any(folder.glob(".unfinished*")))  # noqa: B023
         time.sleep(rng.uniform(0, 0.03 if seed % 2 else 0.3))
         with suppress(ProcessLookupError):
             for victim in [workers[seed % 4 // 2 :][:1], [process.pid], [process.pid, *workers]][seed % 3]:
                 os.kill(victim, signal.SIGKILL)
         process.join()
         wait_for(lambda: have_ended(workers), seconds=10)  # noqa: B023
-        during_a_save += (folder / ".unfinished").exists()
+        during_a_save += any(folder.glob(".unfinished*"))
         for checkpoint in folder.glob("step-*"):
             AutoModelForCausalLM.from_pretrained(checkpoint)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from omegaconf import ListConfig, OmegaConf
 
+from leandpo.devices import count_gpus
 from leandpo.errors import UserError, true_or_false, whole_number
 
 SMALLEST = {"n_prompts": 1, "n_test_prompts": 0, "n_samples": 2, "max_new_tokens": 1, "batch_size": 1, "seed": 0}
@@ -16,6 +17,7 @@ FLAGS = ("include_start", "last_only", "model.trust_remote_code")
 
 
 def check_options(options: Any) -> None:
+    count_gpus()  # refuses GPUs that torch cannot start
     for key, least in SMALLEST.items():
         whole_number(key, OmegaConf.select(options, key, default=least), least)
     for key in FLAGS:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leandpo import adapters, models
+from leandpo import adapters, devices, models
 from leandpo.attention import attention_named
 from leandpo.errors import UserError
 from leandpo.evaluation.memo import Memo
@@ -72,6 +72,7 @@ class Policy:
     @cached_property
     def scorer(self) -> Scorer:
         adapter, source = self.config.adapter, self.source
+        devices.set_up(DEVICE, tf32=False)
         model = models.load_model(source, self.precision.weights, len(self.tokenizer)).requires_grad_(False)
         if source.adapter and adapter.name == "none":
             model = adapters.merge_adapter(model, source.adapter)
@@ -80,7 +81,9 @@ class Policy:
         for block in models.find_blocks(model, None) if adapter.name == "qlora" else []:
             adapters.quantize(block.to(DEVICE), self.precision.compute)
         scorer = Scorer(model.to(DEVICE), DEVICE, self.precision.compute)
-        if scorer.probe(self.positions) is None:
+        if reason := scorer.probe(self.positions):
+            print(scorer.use_padded_rows(reason))
+        else:
             scorer.use_packed_rows()
         return scorer
 
