@@ -5,7 +5,7 @@ DATA_FLAG := $(if $(DATA),--data "$(DATA)")
 # With these, glibc keeps freed memory for the next tensor, which makes training on a CPU faster.
 KEEP_MEMORY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=68719476736
 
-.PHONY: install demo imdb test test-slow test-gpu test-install lint bench bench-gpu bench-losses bench-hh bench-memory bench-data
+.PHONY: install demo imdb test test-slow test-gpu test-install lint rehearse gpu-kit bench bench-gpu bench-rehearsal bench-dry-run bench-losses bench-hh bench-memory bench-data
 
 install: .venv/core
 
@@ -39,8 +39,19 @@ test: .venv/dev
 test-slow: .venv/dev
 	$(BIN)/pytest -q -n 2 -m slow --ignore tests/test_install.py
 
-test-gpu: .venv/dev
-	$(BIN)/pytest -q -m gpu
+# On a GPU node without network, add KIT=gpu-kit to test-gpu and bench-gpu: they then use the node's own Python.
+GPU_PYTHON := $(if $(KIT),PYTHONPATH="$(abspath $(KIT))" HF_HUB_OFFLINE=1 $(PYTHON),$(BIN)/python)
+
+# What such a node usually lacks. All of it is pure Python, so it can be fetched on any machine.
+gpu-kit:
+	$(PYTHON) -m pip install -q --no-deps --no-compile --upgrade --target gpu-kit -c requirements.txt \
+		hydra-core omegaconf antlr4-python3-runtime==4.9.3 beautifulsoup4 soupsieve==4.1.6
+
+test-gpu: $(if $(KIT),,.venv/dev)
+	$(GPU_PYTHON) -m pytest -q -rs -m gpu tests/test_gpu.py $(ARGS)
+
+rehearse: .venv/dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 rehearsal
 
 test-install: .venv/dev
 	$(BIN)/pytest -q -m slow tests/test_install.py
@@ -48,15 +59,22 @@ test-install: .venv/dev
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy *.py leandpo examples benchmarks
+	$(BIN)/mypy *.py leandpo examples benchmarks rehearsal --exclude 'test_.*'
 
 # LONG_DATA=<file or folder> is a local copy of UltraFeedback.
 bench: .venv/bench
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.speed $(DATA_FLAG) $(if $(LONG_DATA),--long-data "$(LONG_DATA)")
 
 # ARGS takes train.py's options, such as ARGS="trainer=BasicTrainer compile=true".
-bench-gpu: .venv/core
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+bench-gpu: $(if $(KIT),,.venv/core)
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+# Modelled time and memory at full size. ARGS takes one command's options, such as ARGS=experiment=pythia28_dpo.
+bench-rehearsal: .venv/dev
+	$(BIN)/python -m rehearsal $(DATA_FLAG) $(ARGS)
+
+bench-dry-run: .venv/dev
+	$(BIN)/python -m benchmarks.dry_run $(DATA_FLAG)
 
 bench-losses: .venv/bench
 	$(BIN)/python -m benchmarks.trl_losses

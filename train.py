@@ -7,6 +7,7 @@ python train.py model=pythia28 datasets=[hh] loss=dpo trainer=FSDPTrainer model.
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,18 +17,30 @@ import transformers
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 import utils
-from leandpo import checkpoints
+from leandpo import cards, checkpoints, disk, plan
+from leandpo.batching import Schedule
 from leandpo.errors import UserError
-from leandpo.job import Job, check_config, check_model, vocabulary_of
+from leandpo.job import Job, check_config, check_model, run_length, vocabulary_of
 from leandpo.launch import count_workers, launch
-from leandpo.losses import build_loss
+from leandpo.losses import Loss, build_loss
 from leandpo.metrics import METRICS
-from leandpo.sources import checkpoint_info, policy_source, reference_source, tokenizer_for
+from leandpo.sources import Source, checkpoint_info, policy_source, reference_source, tokenizer_for
 from preference_datasets import prepare_data
 
 
-def prepare(config: DictConfig, cleanup: ExitStack) -> Job | None:
-    """Everything that happens once and needs no weights. None if the run has finished already."""
+@dataclass(frozen=True)
+class Checked:
+    """What a config names, once it is known to fit together."""
+
+    loss: Loss
+    policy: Source
+    reference: Source | None
+    skeleton: Any  # the policy without weights
+    tokenizer: Any
+    trains_new_tokens: bool
+
+
+def check_models(config: DictConfig, n_workers: int) -> Checked:
     loss = build_loss(config.loss)
     trainer: Any = hydra.utils.get_class(config.trainer._target_)
     policy = policy_source(config.model)
@@ -36,12 +49,26 @@ def prepare(config: DictConfig, cleanup: ExitStack) -> Job | None:
         raise UserError(f"model.reference is set, but loss={config.loss.name} uses no reference")
     if hasattr(loss, "vocab_term") and reference is None:
         raise UserError(f"{type(loss).__name__}.vocab_term takes the reference's distribution: set needs_reference")
+    skeletons = {}
     for source in dict.fromkeys(filter(None, [policy, reference])):
-        trainer.check(config, check_model(config, source, is_policy=source == policy), count_workers(config))
+        skeletons[source] = check_model(config, source, is_policy=source == policy)
+        trainer.check(config, skeletons[source], n_workers)
     tokenizer = tokenizer_for(config.model)
     other_tokens = vocabulary_of(reference) if reference and reference != policy else None
     if other_tokens and not other_tokens.items() <= tokenizer.get_vocab().items():
         raise UserError(f"model.reference={config.model.reference} has another vocabulary than the policy")
+    known_tokens = vocabulary_of(policy) if config.adapter.name != "none" else None
+    n_known = len(known_tokens) if known_tokens else policy.config().get_text_config().vocab_size
+    return Checked(loss, policy, reference, skeletons[policy], tokenizer, len(tokenizer) > n_known)
+
+
+def prepare(config: DictConfig, cleanup: ExitStack) -> Job | None:
+    """Everything that happens once and needs no weights. None if there is nothing to train."""
+    if config.get("dry_run"):
+        dry_run(config)
+        return None
+    checked = check_models(config, count_workers(config))
+    policy, reference = checked.policy, checked.reference
 
     run_dir, cache_dir = utils.name_run(config), utils.get_local_dir(config.local_dirs)
     cleanup.enter_context(utils.locked(run_dir))
@@ -51,12 +78,14 @@ def prepare(config: DictConfig, cleanup: ExitStack) -> Job | None:
         print(f"The run in {run_dir} has already finished.")
         return None
 
-    data = prepare_data(config, tokenizer, loss.data, loss.columns, cache_dir)
+    data = prepare_data(config, checked.tokenizer, checked.loss.data, checked.loss.columns, cache_dir)
     fingerprints = {"data": data.fingerprint, "start weights": policy.fingerprint()}
     if reference:
         fingerprints["reference"] = fingerprints["start weights"] if reference == policy else reference.fingerprint()
     if saved and (changed := [key for key in fingerprints if saved.run_info.fingerprints[key] != fingerprints[key]]):
         raise UserError(f"the {' and '.join(changed)} changed since {run_dir} began. Choose a new local_run_dir")
+    schedule = Schedule(len(data.train), run_length(config, len(data.train)), config.batch_size, config.seed)
+    disk.check_room(config, disk.count_trained(config, checked.skeleton, checked.trains_new_tokens), schedule, run_dir)
     with open_dict(config):
         config.run_info = saved.run_info if saved else utils.describe_run(fingerprints)
     utils.write_config(run_dir, config)
@@ -69,10 +98,27 @@ def prepare(config: DictConfig, cleanup: ExitStack) -> Job | None:
     trained_on = checkpoint_info(Path(policy.adapter)).get("base") if policy.adapter else None
     if trained_on not in (None, policy.base, str(Path(policy.base).resolve())):
         print(f"The adapter in model.archive was trained on {trained_on}, and is put on {policy.base}.")
-    known_tokens = vocabulary_of(policy) if config.adapter.name != "none" else None
-    n_known = len(known_tokens) if known_tokens else policy.config().get_text_config().vocab_size
+    if (longest := data.train.lengths.sum(1).max()) > (config.get("micro_batch_tokens") or longest):
+        print(f"Examples have up to {longest} tokens. One that is above micro_batch_tokens is a micro-batch by itself.")
     checkpoint = next(reversed(checkpoints.step_folders(run_dir)), None)
-    return Job(config, run_dir, cache_dir, data, tokenizer, policy, reference, len(tokenizer) > n_known, checkpoint)
+    return Job(
+        config, run_dir, cache_dir, data, checked.tokenizer, policy, reference, checked.trains_new_tokens, checkpoint
+    )
+
+
+def dry_run(config: DictConfig) -> plan.Plan:
+    n_workers = cards.count_planned_workers(config)
+    checked, cache_dir = check_models(config, n_workers), utils.get_local_dir(config.local_dirs)
+    data = prepare_data(config, checked.tokenizer, checked.loss.data, checked.loss.columns, cache_dir)
+    card, trainer = cards.find_card(config, n_workers), hydra.utils.get_class(config.trainer._target_)
+    setup = plan.setup_of(config, checked.loss, checked.skeleton, trainer, n_workers, checked.trains_new_tokens, card)
+    planned = plan.Planner(config, data, checked.skeleton, card).plan(setup)
+    is_named = config.local_run_dir is not None
+    folder = utils.get_local_dir([str(utils.name_run(config))]) if is_named else cache_dir
+    print(plan.describe(planned, card, n_workers, folder))
+    if is_named:
+        plan.write(planned, folder)
+    return planned
 
 
 def earlier_config(run_dir: Path) -> Any:

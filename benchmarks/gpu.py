@@ -2,7 +2,7 @@
 
 Random weights of that shape train on random tokens with HH's lengths, in the settings of experiment=pythia28_dpo.
 Further arguments override them as they would in train.py. It needs 80 GB on the card, or activation_checkpointing=true
-and about 48 GB, and 6 GB of temporary disk.
+and about 48 GB, and 6 GB of temporary disk. The method of the DPO paper's code then runs on the first few batches.
 """
 
 import argparse
@@ -13,12 +13,15 @@ import tempfile
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, logging
 
 from benchmarks.harness import DEVICE, Batches, Result, compose, ours
+from benchmarks.original import padded_loop
 from leandpo.batching import n_tokens
+from leandpo.devices import count_gpus, name_of
 from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.flops import Flops, peak_rate
@@ -62,12 +65,12 @@ def train(model: str, batches: Batches, overrides: Sequence[str]) -> Result:
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*", metavar="OPTION=VALUE")
-    for name, default in [("updates", 30), ("batch-size", 64), ("layers", 32), ("width", 2560)]:
+    for name, default in [("updates", 30), ("batch-size", 64), ("layers", 32), ("width", 2560), ("rival-updates", 5)]:
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args(arguments)
     if min(args.updates, args.batch_size, args.layers, args.width) < 1 or args.width % HEAD_SIZE:
         parser.error(f"the numbers must be at least 1, and --width a multiple of {HEAD_SIZE}")
-    if DEVICE.type != "cuda" and args.layers > 2:
+    if not count_gpus() and args.layers > 2:
         parser.error("there is no GPU here. To try it on a CPU: --layers 1 --width 80 --updates 2 --batch-size 2")
 
     logging.disable_progress_bar()
@@ -75,7 +78,6 @@ def main(arguments: Sequence[str]) -> None:
         parser.error(f"{min(fixed)} is set here: there is one worker, and --batch-size and --updates choose its work")
     config = compose(*SETTINGS, *args.overrides)
     check_config(config)
-    peak = peak_rate(DEVICE, Precision.of_policy(config.model).compute)
     warm_up, *batches = random_batches(1 + args.updates, args.batch_size)
     with tempfile.TemporaryDirectory() as folder:
         model = save_random_pythia(Path(folder), args.layers, args.width)
@@ -83,14 +85,32 @@ def main(arguments: Sequence[str]) -> None:
         train(model, [warm_up], args.overrides)  # pays for loading kernels, and for compiling
         gc.collect()
         result = train(model, batches, args.overrides)
+        report(result, batches, flops, config, args.overrides)
+        if few := batches[: max(0, args.rival_updates)]:
+            race_the_original(model, few, config, args.overrides)
 
+
+def race_the_original(model: str, batches: Batches, config: Any, overrides: Sequence[str]) -> None:
+    """In micro-batches of 4 pairs: padded to 512 tokens, more would not fit beside its reference."""
+    own = train(model, batches, overrides)
+    gc.collect()
+    padded_loop(model, [batches[0][:1]], config)
+    theirs = padded_loop(model, batches, config, micro_batch_size=4)
+    difference = max(abs(a - b) for a, b in zip(own.losses, theirs.losses, strict=True))
+    print(
+        f"The DPO paper's method takes {theirs.seconds / own.seconds:.2f} times as long; losses differ by {difference:.0e}"
+    )
+
+
+def report(result: Result, batches: Batches, flops: Flops | None, config: Any, overrides: Sequence[str]) -> None:
     assert flops
+    peak = peak_rate(DEVICE, Precision.of_policy(config.model).compute)
     pairs = list(chain(*batches))
     passes = 4 if config.adapter.name == "none" else 3  # the reference, the policy, and its backward pass at 2 or 1
     rate = passes * flops.forward(pairs) / result.seconds
-    print(f"\n{torch.cuda.get_device_name() if DEVICE.type == 'cuda' else 'CPU'}, {' '.join(args.overrides)}")
+    print(f"\n{name_of(DEVICE)}, torch {torch.__version__} {' '.join(overrides)}")
     print(
-        f"{args.updates} updates of {args.batch_size} pairs, {sum(map(n_tokens, pairs)) / len(pairs):.0f} tokens each"
+        f"{len(batches)} updates of {len(batches[0])} pairs, {sum(map(n_tokens, pairs)) / len(pairs):.0f} tokens each"
     )
     print(f"Losses: {result.losses[0]:.4f} at first, {result.losses[-1]:.4f} at the end")
     print(f"Seconds: {result.seconds:.1f}, of which the reference pass took {result.reference_seconds:.1f}")
@@ -98,8 +118,7 @@ def main(arguments: Sequence[str]) -> None:
     print(
         f"One epoch of HH, without evaluating and saving: {EPOCH_PAIRS / len(pairs) * result.seconds / 60:.0f} minutes"
     )
-    if DEVICE.type == "cuda":
-        print(f"Peak memory: {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
+    print(f"Peak memory: {result.peak_memory_gb:.1f} GB")
 
 
 if __name__ == "__main__":

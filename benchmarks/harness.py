@@ -53,6 +53,7 @@ class Result:
     losses: list[float] = field(default_factory=list)
     grad_norms: list[float] = field(default_factory=list)  # ours only
     reference_seconds: float = 0.0  # ours only: the part of `seconds` that filled the cache
+    peak_memory_gb: float = 0.0  # ours only: in the fullest update
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -75,13 +76,16 @@ def stand_in_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>", pad_token="<eos>")
 
 
+def in_order(batches: Batches, seed: int) -> Any:
+    """The trainer shuffles. This puts each example where that shuffle will look for it."""
+    examples = list(chain(*batches))
+    places = chain(*Schedule(len(examples), len(examples), len(batches[0]), seed))
+    return [example for _, example in sorted(zip(places, examples, strict=True))]
+
+
 def ours(model: str, batches: Batches, cache: Path | None = None, overrides: Sequence[str] = ()) -> Result:
     """One worker, as train.py runs it. The reference cache starts empty, unless `cache` is an earlier run's."""
-    result, examples = Result(), list(chain(*batches))
-    # The trainer shuffles. Put each example where that shuffle will look for it.
-    places = chain(*Schedule(len(examples), len(examples), len(batches[0]), seed=0))
-    shuffled: Any = [example for _, example in sorted(zip(places, examples, strict=True))]
-
+    result, shuffled = Result(), in_order(batches, seed=0)
     config = compose(
         *(f"model.name_or_path={model}", "loss=dpo", f"loss.beta={BETA}", f"batch_size={len(batches[0])}", "seed=0"),
         *("optimizer=AdamW", f"lr={LR}", "warmup_steps=0", "max_grad_norm=1", "n_workers=1", "debug=true"),
@@ -107,6 +111,7 @@ def ours(model: str, batches: Batches, cache: Path | None = None, overrides: Seq
         launch(config, lambda _: job, lambda job: Timed(job).train())
         records = [json.loads(line) for line in (folder / METRICS).read_text().splitlines()]
     result.losses, result.grad_norms = ([record[name] for record in records] for name in ("loss/train", "grad_norm"))
+    result.peak_memory_gb = max(record["peak_memory_gb"] for record in records)
     return result
 
 

@@ -1,4 +1,4 @@
-"""The rivals, for benchmarks/harness.py: TRL, and the method of the DPO paper's code."""
+"""TRL as a rival, for benchmarks/harness.py."""
 
 import os
 
@@ -10,18 +10,11 @@ from itertools import chain
 from typing import Any
 
 import datasets
-import torch
 import transformers
 import trl
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.harness import BETA, DEVICE, LR, Batches, Result, now, stand_in_tokenizer
-from leandpo.examples import Example
-
-
-def load(model: str) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+from benchmarks.original import load
 
 
 def trl_dpo(model: str, batches: Batches, tuned: bool = False, bf16: bool = False) -> Result:
@@ -64,34 +57,4 @@ def trl_dpo(model: str, batches: Batches, tuned: bool = False, bf16: bool = Fals
     assert (result.seconds > 0) == tuned, "TRL's reference pass was skipped or counted twice"
     result.seconds += marks[-1] - marks[0]
     result.losses = [record["loss"] for record in trainer.state.log_history if "loss" in record]
-    return result
-
-
-def padded_loop(model: str, batches: Batches) -> Result:
-    """The method of the DPO paper's code: a padded row per response, logits at every position, a live reference."""
-    result, policy, reference = Result(), load(model).to(DEVICE), load(model).to(DEVICE)
-    optimizer = torch.optim.AdamW(policy.parameters(), LR, weight_decay=0, fused=True)
-
-    def pad(rows: list[list[int]]) -> Tensor:
-        return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(DEVICE)
-
-    def gaps(scorer: Any, batch: list[Example]) -> Tensor:
-        texts = [(example.prompt, example.responses[side]) for side in (0, 1) for example in batch]
-        tokens = pad([prompt + response for prompt, response in texts])
-        roles = pad([[1] * len(prompt) + [2] * len(response) for prompt, response in texts])  # 0 is padding
-        logits = scorer(tokens, attention_mask=roles > 0, use_cache=False).logits[:, :-1]
-        logps = logits.log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0]
-        chosen, rejected = (logps * (roles[:, 1:] == 2)).sum(1).chunk(2)
-        return chosen - rejected
-
-    with result.timing():
-        for batch in batches:
-            with torch.no_grad():
-                reference_gaps = gaps(reference, batch)
-            loss = -torch.nn.functional.logsigmoid(BETA * (gaps(policy, batch) - reference_gaps)).mean()
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(policy.parameters(), 1)
-            optimizer.step()
-            optimizer.zero_grad()
-            result.losses.append(loss.item())
     return result

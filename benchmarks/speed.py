@@ -31,7 +31,8 @@ from benchmarks.harness import (
     ratios,
     spread,
 )
-from benchmarks.rivals import padded_loop, trl_dpo
+from benchmarks.original import padded_loop
+from benchmarks.rivals import trl_dpo
 from benchmarks.workloads import (
     BATCH_SIZE,
     LAYERS,
@@ -43,6 +44,7 @@ from benchmarks.workloads import (
     read_pairs,
     typical,
 )
+from leandpo.devices import peak_memory
 from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.flops import Flops, matmul_rate
@@ -119,15 +121,9 @@ def scale(model: str, pairs: list[Example]) -> None:
 
 
 def peak_bytes(rival: Rival, model: str, batches: Batches) -> tuple[int, Result]:
-    """What a run adds to the peak of a fresh process. getrusage would report the parent's peak."""
-
-    def so_far() -> int:
-        if DEVICE.type == "cuda":
-            return torch.cuda.max_memory_allocated()
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-    before, result = so_far(), quietly(rival, model, batches)
-    return so_far() - before, result
+    """What a run adds to the peak of a fresh process. Our trainer restarts a GPU's peak at each update."""
+    before, result = peak_memory(DEVICE), quietly(rival, model, batches)
+    return max(peak_memory(DEVICE), int(result.peak_memory_gb * 1e9)) - before, result
 
 
 def memory(width: int, folder: Path) -> None:

@@ -55,9 +55,9 @@ def launch(config: DictConfig, prepare: Callable[[DictConfig], Any], work: Calla
     timeout = timedelta(seconds=config.worker_timeout_secs)
     if under_torchrun():
         return _join_torchrun(config, prepare, work, timeout)
-    n_workers = count_workers(config)
     if (job := prepare(config)) is None:
         return
+    n_workers = count_workers(config)
     if n_workers == 1:  # in this process, where a debugger can reach it
         return _work_in_group(work, job, dist.HashStore(), 0, 0, 1, timeout)
 

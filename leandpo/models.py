@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM
 from transformers.activations import NewGELUActivation
 from transformers.initialization import no_init_weights
 
+from leandpo.dbrx import grouped_experts
 from leandpo.devices import without_tf32
 from leandpo.errors import UserError
 from leandpo.sources import Source
@@ -58,8 +59,8 @@ def load_model(source: Source, dtype: torch.dtype, n_tokens: int, read_weights: 
             module.__class__ = LayerNorm
         if type(module).__name__.endswith("RotaryEmbedding"):
             module.forward = partial(_in_exact_float32, module.forward)
-        if type(module).__name__ == "DbrxExperts":  # autocast gives its routing weights another dtype than its input
-            module.register_forward_pre_hook(lambda _, inputs: (*inputs[:2], inputs[2].to(inputs[0].dtype)))
+        if type(module).__name__ == "DbrxExperts":
+            module.forward = partial(grouped_experts, module)
 
     n_known = model.get_input_embeddings().num_embeddings
     if n_tokens > n_known:

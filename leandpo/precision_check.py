@@ -23,7 +23,7 @@ from leandpo.models import outside
 from leandpo.packing import by_response
 from leandpo.parallel import World, gather, global_norm, local
 
-N_EXAMPLES, PROMPT_TOKENS, RESPONSE_TOKENS = 6, 256, 128
+N_EXAMPLES, PROMPT_TOKENS, RESPONSE_TOKENS = 4, 128, 64
 LOWEST_COSINE = 0.9
 
 

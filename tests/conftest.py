@@ -16,6 +16,10 @@ from pathlib import Path  # noqa: E402
 import pytest  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--on-cpu", action="store_true", help="without a GPU, run the GPU tests' own code on the CPU")
+
+
 def pytest_configure(config):
     """Only the tests marked gpu are meant for one. The others start more workers than a machine has GPUs."""
     if config.getoption("markexpr") != "gpu":
@@ -23,7 +27,9 @@ def pytest_configure(config):
 
 
 # Workers are real processes, forked from a server that has done the seconds of importing once.
-os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in Path(__file__).parents[:2])
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [*map(str, Path(__file__).parents[:2]), os.getenv("PYTHONPATH")])
+)
 multiprocessing.set_forkserver_preload(["preload"])
 
 

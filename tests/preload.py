@@ -1,6 +1,8 @@
 """What the server that forks the tests' workers imports beforehand."""
 
 import importlib
+from contextlib import suppress
 
 for module in ["helpers", "trainers", "pandas", "peft", "bitsandbytes", "transformers.models.llama.modeling_llama"]:
-    importlib.import_module(module)
+    with suppress(ModuleNotFoundError):  # a node without network may lack the optional ones
+        importlib.import_module(module)

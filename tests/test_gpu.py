@@ -1,4 +1,9 @@
-"""What only a CUDA device can show. Nothing here needs a download: `make test-gpu`."""
+"""What only a CUDA device can show. Nothing here needs a download: `make test-gpu`.
+
+With `ARGS=--on-cpu` and no GPU, the tests that do not depend on CUDA run small on the CPU, which keeps them in repair.
+"""
+
+from importlib.util import find_spec
 
 import helpers
 import pytest
@@ -7,45 +12,75 @@ from test_forward import assert_equals_plain_forward, probed_scorer, random_exam
 from test_resume import cut_back
 
 from benchmarks import gpu
-from leandpo import attention, launch
+from benchmarks.harness import DEVICE
+from leandpo import attention, devices, launch
 from leandpo.metrics import Means
+from leandpo.optimizers import FusedRMSprop
 from trainers import BasicTrainer
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-CUDA = torch.device("cuda")
+pytestmark = pytest.mark.gpu
+HAS_GPU = DEVICE.type == "cuda"
+needs_ampere = pytest.mark.skipif(not devices.has_bfloat16_kernels(DEVICE), reason="needs an Ampere or newer GPU")
+needs_qlora = pytest.mark.skipif(not find_spec("peft") or not find_spec("bitsandbytes"), reason="needs bitsandbytes")
 
 
 @pytest.fixture(autouse=True)
-def spawned_workers(monkeypatch):
-    """The fork server imports bitsandbytes, which starts CUDA, and CUDA does not survive a fork."""
+def on_the_device(monkeypatch, request):
+    """Workers are spawned: the fork server imports bitsandbytes, which starts CUDA, and CUDA does not survive a fork."""
+    if not HAS_GPU and not request.config.getoption("--on-cpu"):
+        devices.count_gpus()  # a GPU that torch cannot start is a failure, not a skip
+        pytest.skip("needs a GPU")
     monkeypatch.setattr(launch, "START_METHOD", "spawn")
+    devices.set_up(DEVICE, tf32=False)  # an earlier test's trainer may have turned it on
 
 
-@pytest.mark.parametrize("architecture", ["gpt_neox", "llama", "mistral", "gemma2", "mixtral"])
+@pytest.mark.parametrize("architecture", ["gpt_neox", "llama", "mistral", "gemma2", "mixtral", "dbrx"])
 def test_float32_equals_the_plain_forward(architecture, tiny):
-    scorer = probed_scorer(tiny(architecture), device=CUDA)
+    scorer = probed_scorer(tiny(architecture), device=DEVICE)
     assert scorer.packed
     assert_equals_plain_forward(scorer, tiny(architecture), random_examples(0))
 
 
+@needs_ampere
 @pytest.mark.parametrize("architecture", ["gpt_neox", "llama", "mistral"])
 def test_the_fused_kernel_equals_the_plain_forward(architecture, tiny, monkeypatch):
     monkeypatch.setattr(attention, "_attend", None)  # so that nothing else can do its work
-    scorer = probed_scorer(tiny(architecture), torch.bfloat16, CUDA)
+    scorer = probed_scorer(tiny(architecture), torch.bfloat16, DEVICE)
     assert scorer.packed
     assert_equals_plain_forward(scorer, tiny(architecture), random_examples(0), tolerance=5e-2)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_control_model_packs(dtype, tiny):
+    """Or every model that needs padded rows would be refused."""
+    for architecture in ["bloom", "gpt_oss"]:
+        assert "Falling back" in probed_scorer(tiny(architecture), dtype, DEVICE).use_padded_rows("a test")
+
+
+def test_fused_rmsprop_equals_torchs():
+    start = torch.randn(70_001, device=DEVICE, generator=torch.Generator(DEVICE).manual_seed(0))
+    weights = [start.clone().requires_grad_() for _ in range(2)]
+    optimizers = [kind([w], 0.01, weight_decay=0.1) for kind, w in zip([FusedRMSprop, torch.optim.RMSprop], weights)]  # noqa: B905
+    for step in range(5):
+        for weight, optimizer in zip(weights, optimizers, strict=True):
+            weight.grad = start.roll(step) + weight.detach() * 0.5
+            optimizer.step()
+    assert helpers.relative_error(*({"": weight.detach() - start} for weight in weights)) < 1e-4
+
+
 @pytest.mark.parametrize("trainer", ["BasicTrainer", "FSDPTrainer"])
-def test_pythias_blocks_train_in_bfloat16_as_in_float32(trainer, tmp_path):
-    """Two blocks of the 2.8B model's shape, on HH's lengths: the fused kernel against one call per segment."""
-    model, batches = gpu.save_random_pythia(tmp_path, layers=2), gpu.random_batches(3, batch_size=16)
-    exact = gpu.train(model, batches, [f"trainer={trainer}", "model.fsdp_policy_mp=null"])
-    mixed = gpu.train(model, batches, [f"trainer={trainer}"])
-    assert mixed.losses[0] == pytest.approx(0.6931, abs=1e-3)
-    assert mixed.grad_norms == pytest.approx(exact.grad_norms, rel=5e-2)
+def test_pythias_blocks_train_in_bfloat16_and_tf32_as_in_float32(trainer, tmp_path):
+    """Two random blocks of the 2.8B model's shape, on HH's lengths: the fused kernel against one call per segment."""
+    model = gpu.save_random_pythia(tmp_path, layers=2, width=2560 if HAS_GPU else 80)
+    batches = gpu.random_batches(3, batch_size=16) if HAS_GPU else gpu.random_batches(1, batch_size=2)
+    exact = gpu.train(model, batches, [f"trainer={trainer}", "model.fsdp_policy_mp=null", "model.tf32=false"])
+    for precision, tolerance in [("null", 5e-3), ("bfloat16", 5e-2)]:
+        rounded = gpu.train(model, batches, [f"trainer={trainer}", f"model.fsdp_policy_mp={precision}"])
+        assert rounded.losses[0] == pytest.approx(0.6931, abs=1e-3)
+        assert rounded.grad_norms == pytest.approx(exact.grad_norms, rel=tolerance)
 
 
+@needs_ampere
 def test_an_update_waits_for_the_device_once(arguments, monkeypatch):
     read = Means.read
 
@@ -65,25 +100,29 @@ def test_an_update_waits_for_the_device_once(arguments, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    helpers.run_with(arguments("model.fsdp_policy_mp=bfloat16", "gradient_accumulation_steps=3", "n_workers=1"), work)
+    settings = ["model.fsdp_policy_mp=bfloat16", "gradient_accumulation_steps=3", "optimizer=RMSprop", "lr=1e-5"]
+    helpers.run_with(arguments(*settings, "n_workers=1"), work)
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         ["trainer=BasicTrainer"],
-        ["trainer=FSDPTrainer"],
-        ["trainer=FSDPTrainer", "trainer.cpu_offload=true"],
-        ["trainer=FSDPTrainer", "adapter=qlora", "activation_checkpointing=true"],
+        ["trainer=FSDPTrainer", "optimizer=RMSprop", "lr=1e-4"],
+        ["trainer=FSDPTrainer", "trainer.cpu_offload=true", "gradient_accumulation_steps=2"],
+        pytest.param(["trainer=FSDPTrainer", "adapter=qlora", "activation_checkpointing=true"], marks=needs_qlora),
         ["trainer=TensorParallelTrainer", "optimizer=AdamW", "lr=1e-3"],
     ],
     ids=str,
 )
-def test_two_gpus_follow_one_and_resume(settings, run, tmp_path):
-    """With a single GPU, this still runs each trainer's CUDA route."""
-    common = ["model.fsdp_policy_mp=bfloat16", "sample_during_eval=true", "eval_every=7", *settings]
-    sharded = run(*common, f"n_workers={min(2, torch.cuda.device_count())}")
+def test_each_trainer_follows_one_plain_worker_and_resumes(settings, run, tmp_path):
+    """On two GPUs if there are. On one, offloading and TensorParallelTrainer still go through FSDP."""
+    common = ["model.fsdp_policy_mp=bfloat16", "sample_during_eval=true", "max_length=32", "eval_every=7", *settings]
+    sharded = run(*common, f"n_workers={min(2, torch.cuda.device_count()) if HAS_GPU else 2}")
     resumed = run(*common, "n_workers=1", cut_back(sharded, 7, tmp_path / "cut"))
+    plain = run(*(each for each in common if not each.startswith("trainer")), "n_workers=1")
     assert sharded.series("loss/train")[0] == pytest.approx(0.6931, abs=1e-3)
-    for other in [run(*common, "n_workers=1"), resumed]:
+    assert min(sharded.series("peak_memory_gb")) > 0
+    for other in [plain, resumed]:
         assert sharded.series("loss/train") == pytest.approx(other.series("loss/train"), rel=2e-2)
+        assert sharded.series("grad_norm") == pytest.approx(other.series("grad_norm"), rel=5e-2)

@@ -1,0 +1,199 @@
+"""A train.py command on fake H100s, as its first worker would run it: the start, three updates and an evaluation.
+
+Each rehearsal needs a process of its own.
+"""
+
+import io
+import multiprocessing
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import bitsandbytes  # noqa: F401  # first, or it would look for its CUDA library
+import hydra
+import transformers
+import torch
+import torch.distributed as dist
+from omegaconf import OmegaConf
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import train
+from benchmarks.harness import compose, in_order
+from leandpo import checkpoints, flops, launch, models, parallel, plan
+from leandpo.batching import Schedule, n_tokens
+from leandpo.examples import Example
+from leandpo.job import Job, Precision, check_config
+from leandpo.prepared import PreparedData
+from rehearsal import fake_cuda, stand_ins
+from rehearsal.meter import Meter, Phase
+
+N_BATCHES = 63  # of made-up data, as in a sample of 4,000 pairs at the DPO paper's batch size
+CARDS_COMMAND = ["model=pythia28", "datasets=[hh]", "loss=dpo", "trainer=FSDPTrainer"]
+LLAMA = "model=llama3-8b loss=dpo trainer=FSDPTrainer sample_during_eval=false batch_size=8 eval_batch_size=8"
+MIXED, FROZEN = "model.fsdp_policy_mp=bfloat16", "model.policy_dtype=bfloat16"
+# Where the dry run's memory has to agree with the meter's: the overrides, and the examples' length.
+MEMORY_RUNS: dict[str, tuple[list[str], int | None]] = {
+    name: ([*LLAMA.split(), *more.split(), f"max_length={length}"], length)
+    for name, more, length in [
+        ("full", f"{MIXED} n_workers=8", 2048),
+        ("LoRA", f"{FROZEN} adapter=lora n_workers=4", 2048),
+        ("QLoRA", f"{FROZEN} adapter=qlora gradient_accumulation_steps=4", 1024),
+        ("checkpointed", f"{MIXED} n_workers=4 activation_checkpointing=true", 2048),
+        ("32k tokens", f"{MIXED} n_workers=8 activation_checkpointing=true", 32768),
+    ]
+}
+MEMORY_TOLERANCE = 0.10
+
+
+@dataclass
+class Rehearsal:
+    config: Any
+    plan: plan.Plan  # the dry run's, for the same command
+    phases: list[Phase]
+    is_packed: bool
+    micro_batches: int  # the most in an update
+    useful_flops: float  # of the median batch's forward pass
+
+    def named(self, name: str) -> list[Phase]:
+        return [phase for phase in self.phases if phase.name == name]
+
+    @property
+    def peak_memory_gb(self) -> float:
+        """Leaves out the start, the reference pass and sampling, which use spare memory where there is some."""
+        names = ["update"] if self.config.sample_during_eval else ["update", "evaluation"]
+        return max(phase.peak for phase in self.phases if phase.name in names) / 1e9
+
+    def faults(self) -> list[str]:
+        """A wrong device, dtype or argument has raised by now."""
+        faults = [] if self.is_packed else ["it fell back to padded rows"]
+        is_mixed = Precision.of_policy(self.config.model).compute != torch.float32
+        for update in self.named("update"):
+            if update.waits > 1:
+                faults.append(f"the host waits for the device {update.waits} times in an update")
+            # Offloaded gradients have to arrive before the host can use them.
+            if update.event_waits > self.micro_batches * self.config.trainer.get("cpu_offload", False):
+                faults.append(f"the host waits for {update.event_waits} events in an update")
+            if is_mixed and update.float32_flops > 0.01 * update.flops:
+                faults.append("a bfloat16 update multiplies in float32")
+        return list(dict.fromkeys(faults))
+
+
+def in_own_process(overrides: Sequence[str], plant: Callable[[], None] | None = None, **options: Any) -> Rehearsal:
+    """`plant` may put a fault into that process first."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "trainers", "peft"])
+    with ProcessPoolExecutor(1, context, initializer=plant) as process:
+        return process.submit(_rehearse_or_fail, overrides, options).result()
+
+
+def _rehearse_or_fail(overrides: Sequence[str], options: dict[str, Any]) -> Rehearsal:
+    try:
+        return rehearse(overrides, **options)
+    except Exception as error:  # some of torch's cannot be sent to another process
+        raise RuntimeError(f"{type(error).__name__}: {error}") from error
+
+
+def rehearse(
+    overrides: Sequence[str],
+    layers: int | None = None,
+    length: int | None = None,
+    hh: str | None = None,
+    capability: tuple[int, int] = (9, 0),
+) -> Rehearsal:
+    """The model is cut to `layers`. The data is the folder `hh`, or else made up, as `stand_ins.write_pairs` says."""
+    with tempfile.TemporaryDirectory() as name, ExitStack() as cleanup, redirect_stdout(io.StringIO()):
+        folder, config = Path(name), compose(*overrides)
+        config.n_workers, config.debug, config.local_dirs = config.n_workers or 1, True, [name]
+        config.model.name_or_path = str(stand_ins.save_model(folder / "model", config.model.name_or_path, layers))
+        if hh:
+            config.datasets, config.model.tokenizer_name_or_path = [hh], "EleutherAI/pythia-14m"
+        else:
+            n_train = config.batch_size * (3 if length else N_BATCHES)
+            config.model.tokenizer_name_or_path = str(stand_ins.save_tokenizer(folder / "tokenizer"))
+            config.datasets = [str(stand_ins.write_pairs(folder / "data", n_train, length))]
+        OmegaConf.resolve(config)
+        check_config(config)
+        planning: Any = OmegaConf.merge(config, {"dry_run": "h100"})
+        planned = train.dry_run(planning)
+
+        transformers.logging.set_verbosity_error()  # generate() doubts the values that it is given
+        meter = Meter(config.n_workers)
+        mode = fake_cuda.pretend(meter, capability)
+        _stand_in_for_weights_and_peers()
+        job = train.prepare(config, cleanup)
+        assert job
+        results: list[Rehearsal] = []
+        with mode:
+            work = partial(_train, meter, planned, results.append)
+            launch._work_in_group(work, job, FakeStore(), 0, 0, config.n_workers, timedelta(minutes=1))
+        return results[0]
+
+
+def _train(meter: Meter, planned: plan.Plan, report: Callable[[Rehearsal], None], job: Job) -> None:
+    config, data, size = job.config, job.data, job.config.batch_size
+    schedule = Schedule(len(data.train), len(data.train), size, config.seed)
+    batches = [[data.train[index] for index in indices] for indices in schedule if len(indices) == size]
+    batches.sort(key=lambda batch: sum(map(n_tokens, batch)))
+    # The first update has no optimiser state yet. Then come the median batch, for the time, and the largest.
+    chosen = [batches[0], batches[len(batches) // 2], batches[-1]]
+    few: Any = data.eval[: config.eval_batch_size]
+    job = replace(job, data=PreparedData(in_order(chosen, config.seed), few, ""))
+
+    kind: Any = hydra.utils.get_class(config.trainer._target_)
+
+    class Metered(kind):
+        def score_for_cache(self, scorer: Any, batch: list[Example], train: bool) -> Any:
+            with meter.phase("reference" if train else "reference of the evaluation"):
+                return super().score_for_cache(scorer, batch, train)
+
+        def update(self, *args: Any) -> bool:
+            with meter.phase("update"):
+                super().update(*args)
+            return False  # whether to stop is read from the device, which has no values
+
+        def evaluate(self) -> None:
+            with meter.phase("evaluation"):
+                super().evaluate()
+
+    trainer = Metered(job)
+    trainer.train()
+    with meter.phase("saving and resuming"):  # their work on the device, without the files
+        trainer.gather_state_dict()
+        if not trainer.peft_model:
+            checkpoints.load_exported(Path(job.policy.base), trainer.weights, trust_remote_code=False)
+    rounds = max(len(trainer.deal(batch, train=True)) for batch in chosen)
+    useful = trainer.flops.forward(chosen[1])
+    report(Rehearsal(config, planned, meter.phases, trainer.policy.packed, rounds, useful))
+
+
+def _stand_in_for_weights_and_peers() -> None:
+    """Weights are never read, and the other workers always agree with this one."""
+    load_model, init_process_group = models.load_model, dist.init_process_group
+
+    def load_on_meta(source: Any, dtype: torch.dtype, n_tokens: int, read_weights: bool = True) -> Any:
+        with torch.device("meta"):
+            return load_model(source, dtype, n_tokens, read_weights=False)
+
+    def gather_from_all(values: list[Any], value: Any) -> None:
+        values[:] = [value] * len(values)
+
+    def nothing(*args: Any, **keywords: Any) -> None: ...
+
+    for owner, name, stand_in in [
+        (models, "load_model", load_on_meta),
+        (flops, "matmul_rate", lambda *args, **keywords: 1e12),
+        (dist, "init_process_group", lambda backend, **options: init_process_group("fake", **options)),
+        (dist, "all_gather_object", gather_from_all),
+        (dist, "broadcast_object_list", nothing),
+        (dist, "barrier", nothing),
+        (dist.ProcessGroup, "set_timeout", nothing),
+        (parallel.World, "check_links", nothing),  # its thread would not see the fake device
+    ]:
+        setattr(owner, name, stand_in)
