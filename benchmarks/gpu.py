@@ -97,9 +97,8 @@ def race_the_original(model: str, batches: Batches, config: Any, overrides: Sequ
     padded_loop(model, [batches[0][:1]], config)
     theirs = padded_loop(model, batches, config, micro_batch_size=4)
     difference = max(abs(a - b) for a, b in zip(own.losses, theirs.losses, strict=True))
-    print(
-        f"The DPO paper's method takes {theirs.seconds / own.seconds:.2f} times as long; losses differ by {difference:.0e}"
-    )
+    ratio = theirs.seconds / own.seconds
+    print(f"The DPO paper's method takes {ratio:.2f} times as long. The losses differ by up to {difference:.0e}")
 
 
 def report(result: Result, batches: Batches, flops: Flops | None, config: Any, overrides: Sequence[str]) -> None:

@@ -6,7 +6,6 @@ and the most in brackets. The run fails if any rival's losses differ from ours.
 
 import argparse
 import random
-import re
 import tempfile
 from functools import partial
 from importlib.metadata import version

@@ -7,7 +7,11 @@ from functools import cache
 from typing import Any
 
 import torch
+import transformers
 from torch.distributed.fsdp import FSDPModule
+
+# Whether tensor parallelism can gather the logits of a vocabulary that the workers do not divide.
+SPLITS_ANY_VOCABULARY = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
 
 def if_taken(function: Callable, **keywords: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from transformers.distributed import tensor_parallel
 
 from leandpo.errors import UserError
-from leandpo.older_libraries import if_taken
+from leandpo.older_libraries import SPLITS_ANY_VOCABULARY, if_taken
 
 STYLES = tensor_parallel.ALL_PARALLEL_STYLES
 EXPERTS = "ep_dispatch_experts"
@@ -58,6 +58,8 @@ def _generic(name: str) -> str:
 def split_layers(model: Any, modules: Iterable[nn.Module], mesh: DeviceMesh) -> None:
     """Apply the model's plan to some of its modules."""
     plan, config = plan_of(model), model.config.get_text_config()
+    if not SPLITS_ANY_VOCABULARY and len(model.get_output_embeddings().weight) % mesh.size():
+        plan = {name: style for name, style in plan.items() if "*" in name}  # the embeddings and head stay whole
     names = {module: _generic(name) for name, module in model.named_modules()}
     pieces: dict[Tensor, Any] = {}  # by whole weight, so that tied weights stay tied
 

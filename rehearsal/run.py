@@ -12,15 +12,14 @@ from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import bitsandbytes  # noqa: F401  # first, or it would look for its CUDA library
 import hydra
-import transformers
 import torch
 import torch.distributed as dist
+import transformers
 from omegaconf import OmegaConf
 from torch.testing._internal.distributed.fake_pg import FakeStore
 

@@ -1,4 +1,4 @@
-"""The commands that users type, at one layer on fake H100s; and faults, to show that this would notice: make rehearse."""
+"""The commands that users type, at one layer on fake H100s; and faults, which it has to notice: make rehearse."""
 
 from dataclasses import replace
 from functools import partial

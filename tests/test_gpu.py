@@ -26,7 +26,7 @@ needs_qlora = pytest.mark.skipif(not find_spec("peft") or not find_spec("bitsand
 
 @pytest.fixture(autouse=True)
 def on_the_device(monkeypatch, request):
-    """Workers are spawned: the fork server imports bitsandbytes, which starts CUDA, and CUDA does not survive a fork."""
+    """The fork server imports bitsandbytes, which starts CUDA, and CUDA does not survive a fork."""
     if not HAS_GPU and not request.config.getoption("--on-cpu"):
         devices.count_gpus()  # a GPU that torch cannot start is a failure, not a skip
         pytest.skip("needs a GPU")
