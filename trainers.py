@@ -27,14 +27,13 @@ from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     MixedPrecisionPolicy,
     OffloadPolicy,
-    fully_shard,
     register_fsdp_forward_method,
 )
 from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from leandpo import adapters, checkpoints, devices, models, older_libraries, reference, tensor_parallel
+from leandpo import adapters, checkpoints, devices, models, reference, tensor_parallel
 from leandpo.batching import MicroBatch, Schedule, deal, n_tokens
 from leandpo.casting import weights_as, with_weights_as
 from leandpo.errors import UserError
@@ -47,6 +46,7 @@ from leandpo.logprobs import Scorer
 from leandpo.losses import Columns, Responses, build_loss
 from leandpo.losses import preference_loss as preference_loss  # forks import it from here
 from leandpo.metrics import Log, Means
+from leandpo.older_libraries import fully_shard
 from leandpo.optimizers import build_optimizer, learning_rate
 from leandpo.packing import by_example, by_response, to_device
 from leandpo.parallel import World, gather, global_norm, largest, local, reshard
@@ -496,7 +496,6 @@ class FSDPTrainer(BasicTrainer):
         )
         sharded.set_gradient_divide_factor(1.0)  # a sum, as the losses are already divided by the batch size
         sharded.set_force_sum_reduction_for_comms(True)
-        older_libraries.reduce_unused_weights(sharded)
         for name in methods[1:]:
             register_fsdp_forward_method(unit, name)
 
