@@ -3,6 +3,7 @@
 They take the model to be a transformer of like blocks on packed rows. Sizes are in bytes.
 """
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -209,6 +210,20 @@ def memory_in_update(shape: Shape, setup: Setup, row: Row, n_rounds: int, kind: 
         held | {"activations": stream if setup.recomputes else in_block, "temporary": at_the_end},
     ]
     return max(moments, key=lambda parts: sum(parts.values()))
+
+
+def left_by_malloc(shape: Shape, setup: Setup, row: Row) -> float:
+    """On a CPU, the holes that freed tensors leave in glibc's heap. The shares are fitted to runs with glibc 2.36."""
+    if "MALLOC_MMAP_THRESHOLD_" in os.environ:  # freed memory then goes back to the system
+        return 0.0
+    largest_in_heap = 2**25
+    widths = [shape.width, shape.mlp_width]
+    in_heap = sum(row.tokens * width * setup.compute_size < largest_in_heap for width in widths) / len(widths)
+    share = 1.0 if setup.recomputes or setup.adapter != "none" else 0.4
+    gathered = 2 * Copies.of(shape, setup).block * setup.uses_fsdp
+    return shape.layers * (
+        share * in_heap * kept_by_block(shape, setup, row) + gathered * (gathered < 2 * largest_in_heap)
+    )
 
 
 def memory_in_evaluation(shape: Shape, setup: Setup, row: Row, max_length: int) -> dict[str, float]:

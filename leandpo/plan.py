@@ -82,12 +82,14 @@ class Planner:
         return [[batch[position] for position in pile] for pile in piles[:: setup.dp_size] if pile]
 
     def memory(self, setup: Setup) -> dict[str, float]:
-        moments = [estimates.resident(self.shape, setup) | {"optimiser": 0.0, "gradients": 0.0}]
+        shape, is_cpu = self.shape, self.card.kind == "cpu"
+        # A CPU's first worker also holds the whole model while it loads, and some of the file.
+        moments = [{"weights": 1.5 * shape.weights * setup.weight_size * is_cpu}]
         for batch in self.heaviest:
             rounds = self.micro_batches(batch, setup, setup.n_rounds)
-            moments.append(
-                estimates.memory_in_update(self.shape, setup, row_of(rounds[0]), len(rounds), self.card.kind)
-            )
+            row = row_of(rounds[0])
+            moments.append(estimates.memory_in_update(shape, setup, row, len(rounds), self.card.kind))
+            moments[-1]["unused heap"] = is_cpu * estimates.left_by_malloc(shape, setup, row)
         for batch in self.evaluated:
             row = row_of(self.micro_batches(batch, setup, 1)[0])
             moments.append(estimates.memory_in_evaluation(self.shape, setup, row, self.config.max_length))
@@ -196,7 +198,7 @@ def describe(plan: Plan, card: Card, n_workers: int, folder: Path) -> str:
         verdict = "NO, with any settings. It needs more workers, larger cards or a lower max_length"
     free = shutil.disk_usage(next(each for each in [folder, *folder.parents] if each.exists())).free / 1e9
     advice = ": set keep_checkpoints, or make room" if plan.disk_gb > free else ""
-    time = f"{plan.hours:.1f} hours" if plan.hours >= 1.5 else f"{60 * plan.hours:.0f} minutes"
+    time = f"{plan.hours:.1f} hours" if plan.hours >= 1.5 else f"{max(1, 60 * plan.hours):.0f} min"
     lines = {
         "updates": f"{plan.updates:,}",
         "tokens": f"{plan.tokens:,}, with each prompt once",
