@@ -20,11 +20,13 @@ import torch
 import torch.distributed as dist
 import transformers
 from helpers import ROOT, Run, assert_same_run, weights_in
+from torch.distributed.checkpoint import FileSystemReader
 from transformers import AutoModelForCausalLM
 
 import train
 import trainers
 import utils
+from leandpo import checkpoints
 from leandpo.errors import UserError
 
 FSDP = ["trainer=FSDPTrainer", "n_workers=2"]
@@ -298,3 +300,72 @@ def test_torchrun_stops_resumes_and_fails_with_one_message(arguments, run, tmp_p
     assert (tmp_path / "errors.txt").read_text().count("holds a run with other settings") == 1
     assert exit_codes(start_two_nodes(command)) == [0, 0]
     assert_identical(Run(tmp_path / "run0"), run(*settings, "n_workers=2"))
+
+
+def stored_for_resuming(checkpoint):
+    return set(FileSystemReader(checkpoint / "resume").read_metadata().state_dict_metadata)
+
+
+@pytest.mark.parametrize(
+    "architecture, more",
+    [
+        ("gpt_neox", ["optimizer=RMSprop"]),  # its head has another name in the file
+        ("mixtral", []),  # its experts are split up there
+        ("qwen2", ["model.policy_dtype=bfloat16", "model.pad_token='<pad>'"]),  # tied, and grown
+        ("gptj", ["adapter=lora", "adapter.train_embeddings=true"]),
+        ("qwen2", ["adapter=qlora", "model.pad_token='<pad>'"]),
+        ("llama", [*TP, "n_workers=4", "trainer.tp_size=2", "n_epochs=1"]),
+    ],
+    ids=str,
+)
+def test_weights_are_stored_once_and_come_back_exactly(architecture, more, run, tiny, tmp_path):
+    settings = [*SIX, f"model.name_or_path={tiny(architecture)}", *more]
+    unbroken = run(*settings)
+    assert {key.partition(".")[0] for key in stored_for_resuming(unbroken.folder / "step-7")} == {"optimizer"}
+    assert_identical(run(*settings, cut_back(unbroken, 7, tmp_path / "cut")), unbroken)
+
+
+class WithOwnWeight(trainers.BasicTrainer):
+    def load(self, *arguments, **options):
+        scorer, wrapper = super().load(*arguments, **options)
+        scorer.model.gain = torch.nn.Parameter(torch.ones(()))
+        return scorer, wrapper
+
+    def get_batch_metrics(self, *arguments):
+        losses, metrics = super().get_batch_metrics(*arguments)
+        return losses * self.policy.model.gain, metrics
+
+
+class ExportsHalfPrecision(trainers.BasicTrainer):
+    def gather_state_dict(self):
+        return {name: weight.bfloat16() for name, weight in super().gather_state_dict().items()}
+
+
+@pytest.mark.parametrize("fork, n_stored", [("WithOwnWeight", 1), ("ExportsHalfPrecision", 21)])
+def test_a_forks_weights_that_the_export_would_lose_are_stored_too(fork, n_stored, run, tmp_path):
+    settings = [*SIX, f"trainer._target_=test_resume.{fork}"]
+    unbroken = run(*settings)
+    assert sum(key.startswith("model.") for key in stored_for_resuming(unbroken.folder / "step-7")) == n_stored
+    assert_identical(run(*settings, cut_back(unbroken, 7, tmp_path / "cut")), unbroken)
+
+
+def test_a_checkpoint_that_lacks_a_part_is_named(run, tiny, tmp_path):
+    cut = cut_back(run(*SIX), 7, tmp_path / "cut")
+    checkpoint = tmp_path / "cut" / "step-7"
+    shutil.copytree(tiny(intermediate_size=32), checkpoint, dirs_exist_ok=True)
+    with pytest.raises(UserError, match="step-7: it does not hold .*mlp"):
+        run(*SIX, cut)
+    (checkpoint / "model.safetensors").unlink()
+    with pytest.raises(UserError, match="cannot read .*step-7 as weights"):
+        run(*SIX, cut)
+    shutil.rmtree(checkpoint / "resume")
+    with pytest.raises(UserError, match="cannot resume from .*step-7"):
+        run(*SIX, cut)
+
+
+def test_each_save_has_a_new_temporary_name_and_old_ones_are_removed(run, tmp_path, monkeypatch):
+    names, save = [], checkpoints.save_training_state
+    monkeypatch.setattr(checkpoints, "save_training_state", lambda at, *rest: names.append(at.name) or save(at, *rest))
+    for left_over in [".unfinished", ".unfinished-1"]:
+        (tmp_path / "run0" / left_over).mkdir(parents=True)
+    assert not list(run("eval_every=7").folder.glob(".unfinished*")) and len(set(names)) == 3

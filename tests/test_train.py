@@ -118,6 +118,8 @@ def test_a_mistake_is_one_line_on_standard_error(mistake, hint, tmp_path):
         ("+optimizer_kwargs.momentun=0.9", "momentun"),
         ("lr_schedule=cos", "cosine"),
         ("batch_size=0", "batch_size must be"),
+        ("micro_batch_tokens=0", "micro_batch_tokens must be"),
+        ("model.tf32=off", "true or false"),
         ("lr=fast", "lr must be"),
         ("debug=no", "true or false"),
         ("n_epochs=null", "never end"),
@@ -333,7 +335,8 @@ def test_splitting_the_optimisers_groups_changes_no_update(run, tiny, monkeypatc
 
 def test_the_gpu_benchmark_runs_on_a_cpu(capsys):
     gpu.main(["--layers=1", "--width=80", "--updates=2", "--batch-size=1", "model.fsdp_policy_mp=null"])
-    assert re.search(r"Losses: 0\.6931 .*Utilisation.*\d%.*One epoch", capsys.readouterr().out, re.DOTALL)
+    expected = r"Losses: 0\.6931 .*Utilisation.*\d%.*One epoch.*paper's method takes.*up to (.e-0[5-9]|0e)"
+    assert re.search(expected, capsys.readouterr().out, re.DOTALL)
 
 
 def test_local_dirs(tmp_path):

@@ -1,0 +1,295 @@
+"""What a GPU run depends on and a CPU can show. rehearsal/ has the rest of that, and test_gpu.py what needs a GPU."""
+
+import copy
+import os
+import re
+import socket
+import time
+import tomllib
+from functools import partial
+
+import helpers
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from helpers import ROOT, compose, plain_logps, plain_model, relative_error
+from packaging.requirements import Requirement
+from test_forward import CPU, probed_scorer
+from test_resume import FSDP, TP, assert_identical
+
+import trainers
+from leandpo import attention, devices, flops, job, launch, metrics, models, parallel, precision_check
+from leandpo.errors import UserError
+from leandpo.optimizers import FusedRMSprop, build_optimizer
+
+MIXED = "model.fsdp_policy_mp=bfloat16"
+
+
+@pytest.fixture
+def tf32_on():
+    torch.backends.cuda.matmul.allow_tf32 = True
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def test_the_declared_ranges_hold_the_pins():
+    declared = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    pins = dict(line.split("==") for line in (ROOT / "requirements.txt").read_text().split())
+    assert {each.name: pins[each.name] in each.specifier for each in declared} == dict.fromkeys(pins, True)
+
+
+def test_gpus_that_torch_cannot_start_are_refused(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(UserError, match="2 GPU.*driver may be too old"):
+        run()
+    assert not (tmp_path / "run0").exists()
+
+
+def test_a_gpu_without_kernels_is_named(monkeypatch):
+    def no_kernel(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla V100")
+    with pytest.raises(UserError, match="no kernels for the Tesla V100"):
+        devices.set_up(torch.device("cuda"), tf32=True)
+
+
+def test_tf32_has_its_own_reference_cache_and_is_the_float32_peak(run, monkeypatch, capsys):
+    run("n_examples=0")
+    monkeypatch.setattr(devices, "uses_tf32", lambda _: True)
+    run("n_examples=0")
+    assert capsys.readouterr().out.count(": 5 examples computed") == 2
+    monkeypatch.setattr(flops, "name_of", lambda _: "NVIDIA A100-SXM4-80GB")
+    assert [flops.peak_rate(CPU, dtype) for dtype in (torch.bfloat16, torch.float32)] == [312e12, 156e12]
+
+
+def test_rotary_angles_and_the_probe_never_use_tf32(tiny, monkeypatch, tf32_on):
+    scorer, seen = probed_scorer(tiny()), {}
+
+    def watched(name, function, *arguments):
+        seen[name] = torch.backends.cuda.matmul.allow_tf32
+        return function(*arguments)
+
+    monkeypatch.setattr(torch.Tensor, "cos", lambda angles: watched("cos", torch.cos, angles))
+    monkeypatch.setattr(F, "linear", partial(watched, "linear", F.linear))
+    scorer([trainers.Example([1], [[2, 3]])])
+    assert seen == {"cos": False, "linear": True}
+    scorer.model.config._attn_implementation = scorer.plain_attention
+    scorer.probe(max_length=64)
+    assert seen == {"cos": False, "linear": False} and torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize(
+    "capability, settings, expected",
+    [
+        ((8, 0), [], "float32 with TF32.\nmodel.fsdp_policy_mp=bfloat16 is faster"),
+        ((7, 5), [MIXED], "bfloat16.\nThis GPU only emulates bfloat16"),
+        ((9, 0), [MIXED, "batch_size=3"], "bfloat16.\nbatch_size=3 counts over all workers, so 1 of them"),
+    ],
+)
+def test_a_run_names_its_device_and_what_wastes_it(capability, settings, expected, monkeypatch, tf32_on):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Card")
+    mesh = type("Mesh", (), {"size": lambda *_: 4})()
+    text = job.describe_workers(compose(settings), parallel.World(torch.device("cuda"), mesh))
+    assert text.startswith(f"Workers: 4 x Card, computing in {expected}") and text.count("\n") == 1
+
+
+def join_with_a_dead_link(job):
+    world = parallel.World.join(1, 60)
+    world.check_links(seconds=30)
+    dist.all_reduce = lambda *_: time.sleep(600)
+    world.check_links(seconds=0.1)
+
+
+def test_workers_that_cannot_reach_each_other_say_what_to_try(arguments):
+    with pytest.raises(SystemExit, match="error: .*nothing in 0.1 s. Try NCCL_P2P_DISABLE=1"):
+        helpers.run_with(arguments("n_workers=2"), join_with_a_dead_link)
+
+
+def test_a_network_interface_that_gloo_cannot_use_is_one_line(run, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nothing0")
+    with pytest.raises(UserError, match="cannot connect.*nothing0.*GLOO_SOCKET_IFNAME=eth0"):
+        run()
+
+
+@pytest.mark.parametrize("offload, threads", [("true", [6]), ("false", [])])
+def test_under_torchrun_an_offloaded_optimiser_gets_its_share_of_the_cores(offload, threads, monkeypatch):
+    calls = []
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(dist.HashStore(), 0, 2)]))
+    monkeypatch.setattr(launch, "_exit_with", lambda _: None)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12))
+    monkeypatch.setattr(torch, "set_num_threads", calls.append)
+    launch.launch(compose(["trainer=FSDPTrainer", f"trainer.cpu_offload={offload}"]), lambda _: None, None)
+    assert calls == threads
+
+
+def test_a_run_goes_on_when_wandb_is_missing_or_cannot_connect(run, arguments, monkeypatch, tmp_path, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(metrics, "find_spec", lambda _: None)
+        assert run("wandb.enabled=true").series("loss/train") and "not installed" in capsys.readouterr().out
+    with socket.socket() as closed:  # ours, and it refuses every connection
+        closed.bind(("127.0.0.1", 0))
+        environment = {key: value for key, value in os.environ.items() if key != "WANDB_MODE"}
+        environment |= {"WANDB_BASE_URL": f"http://127.0.0.1:{closed.getsockname()[1]}", "WANDB_API_KEY": "0" * 40}
+        environment |= {"HOME": str(tmp_path), "WANDB__GRAPHQL_RETRY_MAX": "0"}
+        result = helpers.command("train.py", arguments("wandb.enabled=true"), env=environment)
+    assert result.returncode == 0 and "wandb cannot connect" in result.stdout, result.stderr
+    assert list(tmp_path.glob("run1/wandb/offline-run-*")) and "0" * 40 not in result.stdout
+
+
+def test_the_gradient_norm_does_not_drift_on_a_cpu(arguments):
+    values = torch.randn(30_000_000, generator=torch.Generator().manual_seed(0))
+
+    def work(job):
+        norm = parallel.global_norm([values, torch.empty(0, 3), torch.ones(4, dtype=torch.bfloat16)])
+        assert norm.item() == pytest.approx((values.double().square().sum() + 4).sqrt().item(), rel=1e-7)
+
+    helpers.run_with(arguments(), work)
+
+
+@pytest.mark.parametrize("options", [{}, {"weight_decay": 0.1, "alpha": 0.5, "eps": 1e-3}, {"alpha": 0.9999}], ids=str)
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
+def test_fused_rmsprop_equals_torchs_and_keeps_its_state(options, dtype, tolerance):
+    torch.manual_seed(0)
+    weights = [torch.randn(shape).to(dtype).requires_grad_() for shape in [(37, 19), (3,), (0, 4), (5,)]]
+    exact = [weight.detach().double().requires_grad_() for weight in weights]
+    fused, plain = FusedRMSprop(weights, 0.01, **options), torch.optim.RMSprop(exact, 0.01, **options)
+    for step in range(6):
+        for weight, twin in zip(weights[:3], exact, strict=False):  # the last has no gradient
+            weight.grad = (torch.randn(weight.shape) * 10.0 ** (step - 4)).to(dtype)
+            twin.grad = weight.grad.double()
+        fused.step()
+        plain.step()
+    assert relative_error(dict(enumerate(weights)), dict(enumerate(exact))) < tolerance
+    for ours, theirs in zip(fused.state.values(), plain.state.values(), strict=True):
+        torch.testing.assert_close(ours, theirs, check_dtype=False, rtol=tolerance, atol=0)
+
+
+@pytest.mark.parametrize("more", ["momentum=0.9", "centered=true", "foreach=true", "alpha=1"])
+def test_rmsprops_other_options_are_left_to_torch(more):
+    weights = [torch.ones(2, requires_grad=True)]
+    assert type(build_optimizer(compose([]), weights)) is FusedRMSprop
+    assert type(build_optimizer(compose([f"+optimizer_kwargs.{more}"]), weights)) is torch.optim.RMSprop
+
+
+@pytest.mark.parametrize(
+    "architecture, more",
+    [
+        ("gpt_neox", ["activation_checkpointing=true"]),
+        ("qwen2", ["live_reference=true"]),
+        ("mixtral", ["adapter=qlora", "activation_checkpointing=true", "live_reference=true"]),
+        ("bloom", []),
+    ],
+    ids=str,
+)
+def test_one_worker_without_fsdp_has_fsdps_numbers(architecture, more, run, tiny, tmp_path, monkeypatch):
+    settings = [f"model.name_or_path={tiny(architecture)}", "trainer=FSDPTrainer", MIXED, *more, "max_length=24"]
+    settings += ["gradient_accumulation_steps=2", "sample_during_eval=true", "n_examples=14", "check_precision=false"]
+    with monkeypatch.context() as patch:
+        patch.setattr(trainers, "fully_shard", None)
+        plain = run(*settings, "check_precision=true")  # which also shows that the check leaves no trace
+    monkeypatch.setattr(trainers.FSDPTrainer, "needs_fsdp", lambda _: True)
+    sharded = run(*settings, f"local_dirs=[{tmp_path / 'other'}]")
+    assert_identical(plain, sharded)
+    assert plain.read("samples.jsonl") == sharded.read("samples.jsonl")
+
+
+def count_gathers(job):
+    trainer, gathers = trainers.FSDPTrainer(job), []
+    all_gather = dist.fsdp._fully_shard._fsdp_param_group.foreach_all_gather
+    dist.fsdp._fully_shard._fsdp_param_group.foreach_all_gather = lambda *a: gathers.append(1) or all_gather(*a)
+    size, samples = sum(weight.nbytes for weight in trainer.weights.values()), []
+    for free, is_once in [(2 * size, True), (2 * size - dist.get_rank(), False)]:  # the fullest worker decides
+        devices.free_memory = lambda *_, free=free: free
+        gathers.clear()
+        samples.append(trainer.get_batch_samples(trainer.policy, [[5, 6]]))
+        assert (len(gathers) == 3) == is_once
+    assert samples[0] == samples[1]
+
+
+def test_sampling_gathers_once_if_the_model_fits_in_half_the_free_memory(arguments):
+    helpers.run_with(arguments(*FSDP, "max_length=8"), count_gathers)
+
+
+# ---- The fallback to padded rows
+
+
+def test_a_broken_kernel_call_is_an_error(run, monkeypatch):
+    monkeypatch.setattr(attention, "fused_kernel_fits", lambda *_: True)
+    monkeypatch.setattr(attention, "varlen_attn", lambda query: query)
+    with pytest.raises(attention.KernelError, match="unexpected keyword"):
+        run()
+
+
+def attend_wrongly_with_shared_keys(query, key, *rest, attend=attention._attend):
+    return attend(query, key, *rest) * (1 if query.shape[1] == key.shape[1] else 0.5)
+
+
+@pytest.mark.parametrize("precision", [[], [MIXED]], ids=str)
+@pytest.mark.parametrize("broken", [lambda *_: 1 / 0, attend_wrongly_with_shared_keys], ids=["raises", "is wrong"])
+def test_a_fault_in_our_attention_is_not_blamed_on_the_model(broken, precision, run, monkeypatch):
+    monkeypatch.setattr(attention, "_attend", broken)
+    with pytest.raises(RuntimeError, match="packed rows are broken"):
+        run(*precision)
+
+
+# ---- Whether bfloat16 is safe
+
+
+def with_large_key_biases(folder, output):
+    """As in Pythia. A bias that all keys share changes nothing in exact arithmetic."""
+    model = plain_model(folder)
+    for block in model.gpt_neox.layers:
+        block.attention.query_key_value.bias.data.view(4, 3, 8)[:, 1, 2:] += 1000
+    model.save_pretrained(output)
+    helpers.tiny_tokenizer().save_pretrained(output)
+    return output
+
+
+def cosine_in(text):
+    return float(re.search(r"cosine of (\S+) with", text)[1])
+
+
+@pytest.mark.parametrize("layout", [[], ["trainer=FSDPTrainer"], [*FSDP, "trainer.cpu_offload=true"], TP], ids=str)
+def test_a_run_warns_if_bfloat16_does_not_suit_its_model(layout, run, tiny, tmp_path, capsys):
+    def printed(model):
+        result = run(f"model.name_or_path={model}", MIXED, "n_examples=0", "activation_checkpointing=true", *layout)
+        return result.printed_by_workers() if "n_workers=2" in layout else capsys.readouterr().out
+
+    sound, fragile = printed(tiny("gpt_neox")), printed(with_large_key_biases(tiny("gpt_neox"), tmp_path / "fragile"))
+    assert cosine_in(sound) > 0.99 and "WARNING" not in sound
+    assert cosine_in(fragile) < 0.9 and re.search("WARNING.*model.fsdp_policy_mp=null", fragile)
+
+
+def test_the_checks_figures_are_those_of_the_plain_float32_gradient(arguments, tiny, tmp_path):
+    fragile = with_large_key_biases(tiny("gpt_neox"), tmp_path / "fragile")
+    examples, plain = helpers.data_of(arguments()).train[: precision_check.N_EXAMPLES], plain_model(fragile)
+    scorer = probed_scorer(fragile, torch.bfloat16)
+    mixed = copy.deepcopy(scorer)
+    for example in examples:
+        chosen, rejected = (plain_logps(plain, example.prompt, response).sum() for response in example.responses)
+        (chosen - rejected).backward()
+    chosen, rejected = trainers.by_response(mixed(examples)[0], examples)
+    (chosen - rejected).sum().backward()
+    rounded, exact = (torch.cat([each.grad.flatten() for each in model.parameters()]) for model in (mixed, plain))
+    expected = [F.cosine_similarity(rounded, exact, dim=0).item(), (rounded.norm() / exact.norm()).item()]
+
+    def work(job):
+        blocks = models.find_blocks(scorer.model, None)
+        assert precision_check.compare_gradients(scorer, blocks, examples) == pytest.approx(expected, rel=2e-3)
+
+    helpers.run_with(arguments(), work)
+
+
+def test_the_check_covers_4_bit_weights_and_says_when_it_has_no_room(run, tiny, monkeypatch, capsys):
+    settings = [f"model.name_or_path={tiny('dbrx')}", "adapter=qlora", "model.policy_dtype=bfloat16", "n_examples=0"]
+    run(*settings)
+    assert 0.9 < cosine_in(capsys.readouterr().out) < 1
+    monkeypatch.setattr(devices, "free_memory", lambda *_: 0)
+    run(*settings)
+    assert "too little free memory to check" in capsys.readouterr().out
