@@ -18,11 +18,12 @@ RUNS = [
     "model=smollm2-135m batch_size=4 optimizer=AdamW",
     "model=smollm2-135m batch_size=4 adapter=lora",
     "model=gpt2 batch_size=8 activation_checkpointing=true trainer=FSDPTrainer n_workers=2",
-    # The heap's shares were fitted to the four above, and not to these.
+    "model.name_or_path=EleutherAI/pythia-70m batch_size=8 trainer=FSDPTrainer n_workers=2",
+    # The heap's shares were fitted to the five above, and not to these.
     "model=gpt2 batch_size=4 loss=sft",
     "model=distilgpt2 batch_size=16 micro_batch_tokens=1024 adapter=qlora",
     "model.name_or_path=EleutherAI/pythia-160m batch_size=4 trainer=FSDPTrainer",
-    "model.name_or_path=EleutherAI/pythia-70m batch_size=8 trainer=FSDPTrainer n_workers=2",
+    "model=distilgpt2 batch_size=4 trainer=FSDPTrainer n_workers=2",
 ]
 
 

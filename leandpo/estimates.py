@@ -221,9 +221,8 @@ def left_by_malloc(shape: Shape, setup: Setup, row: Row) -> float:
     in_heap = sum(row.tokens * width * setup.compute_size < largest_in_heap for width in widths) / len(widths)
     share = 1.0 if setup.recomputes or setup.adapter != "none" else 0.4
     gathered = 2 * Copies.of(shape, setup).block * setup.uses_fsdp
-    return shape.layers * (
-        share * in_heap * kept_by_block(shape, setup, row) + gathered * (gathered < 2 * largest_in_heap)
-    )
+    per_block = share * in_heap * kept_by_block(shape, setup, row) + gathered * (gathered < 2 * largest_in_heap)
+    return 0.15e9 + shape.layers * per_block  # the first is left from loading
 
 
 def memory_in_evaluation(shape: Shape, setup: Setup, row: Row, max_length: int) -> dict[str, float]:

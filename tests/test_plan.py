@@ -75,7 +75,11 @@ def plan_8b(tmp_path, arguments):
 
 @pytest.mark.parametrize(
     "card, n_workers, needed",
-    [("h100", 8, "micro_batch_tokens"), ("a100-40gb", 4, "activation_checkpointing"), ("RTX4090", 1, "cpu_offload=true")],
+    [
+        ("h100", 8, "micro_batch_tokens"),
+        ("a100-40gb", 4, "activation_checkpointing"),
+        ("RTX4090", 1, "cpu_offload=true"),
+    ],
 )
 def test_the_settings_that_it_names_fit_and_none_is_spare(card, n_workers, needed, plan_8b, capsys):
     machine = [f"dry_run={card}", f"n_workers={n_workers}"]
