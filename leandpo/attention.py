@@ -103,6 +103,9 @@ def _attend_fused(
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
     """One segment, [length, heads, head size] in and out."""
     n_queries, n_keys = len(query), len(key)
+    if cap is None and key.dtype == torch.float32:
+        # Softmax ignores what all keys share. Pythia's share so much that the kernel's gradient would be 30% off.
+        key = key - key[:1].detach()
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
     groups = query.shape[1] // key.shape[1]
     window = window or n_keys

@@ -70,6 +70,21 @@ def test_any_mixture_of_lengths_equals_the_plain_forward(seed, tiny):
     assert_equals_plain_forward(probed_scorer(tiny("mistral")), tiny("mistral"), examples)
 
 
+def test_huge_attention_scores_keep_their_gradient(tiny):
+    """As in Pythia: the biases make scores of 200,000, nearly all of which softmax takes out again."""
+    scorer, exact = probed_scorer(tiny("gpt_neox")), plain_model(tiny("gpt_neox")).double()
+    exact.set_attn_implementation("sdpa")  # the eager kind takes its softmax in float32
+    for block in [*scorer.model.gpt_neox.layers, *exact.gpt_neox.layers]:
+        queries_and_keys = block.attention.query_key_value.bias.data.view(4, 3, 8)[
+            :, :2, 2:
+        ]  # where they do not rotate
+        queries_and_keys += torch.tensor([30.0, 3000.0])[:, None]
+    examples = random_examples(0)
+    scorer(examples)[0].sum().backward()
+    sum(plain_logps(exact, e.prompt, response).sum() for e in examples for response in e.responses).backward()
+    assert relative_error(*({name: p.grad for name, p in m.named_parameters()} for m in (scorer.model, exact))) < 0.05
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_probe_notices_logits_that_the_head_does_not_explain(dtype, tiny):
     scorer = probed_scorer(tiny(), dtype)
