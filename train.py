@@ -7,7 +7,6 @@ python train.py model=pythia28 datasets=[hh] loss=dpo trainer=FSDPTrainer model.
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,24 +19,12 @@ import utils
 from leandpo import cards, checkpoints, disk, plan
 from leandpo.batching import Schedule
 from leandpo.errors import UserError
-from leandpo.job import Job, check_config, check_model, run_length, vocabulary_of
+from leandpo.job import Checked, Job, check_config, check_model, run_length, vocabulary_of
 from leandpo.launch import count_workers, launch
-from leandpo.losses import Loss, build_loss
+from leandpo.losses import build_loss
 from leandpo.metrics import METRICS
-from leandpo.sources import Source, checkpoint_info, policy_source, reference_source, tokenizer_for
+from leandpo.sources import checkpoint_info, policy_source, reference_source, tokenizer_for
 from preference_datasets import prepare_data
-
-
-@dataclass(frozen=True)
-class Checked:
-    """What a config names, once it is known to fit together."""
-
-    loss: Loss
-    policy: Source
-    reference: Source | None
-    skeleton: Any  # the policy without weights
-    tokenizer: Any
-    trains_new_tokens: bool
 
 
 def check_models(config: DictConfig, n_workers: int) -> Checked:
@@ -59,7 +46,7 @@ def check_models(config: DictConfig, n_workers: int) -> Checked:
         raise UserError(f"model.reference={config.model.reference} has another vocabulary than the policy")
     known_tokens = vocabulary_of(policy) if config.adapter.name != "none" else None
     n_known = len(known_tokens) if known_tokens else policy.config().get_text_config().vocab_size
-    return Checked(loss, policy, reference, skeletons[policy], tokenizer, len(tokenizer) > n_known)
+    return Checked(loss, policy, reference, skeletons, tokenizer, len(tokenizer) > n_known)
 
 
 def prepare(config: DictConfig, cleanup: ExitStack) -> Job | None:
@@ -85,7 +72,9 @@ def prepare(config: DictConfig, cleanup: ExitStack) -> Job | None:
     if saved and (changed := [key for key in fingerprints if saved.run_info.fingerprints[key] != fingerprints[key]]):
         raise UserError(f"the {' and '.join(changed)} changed since {run_dir} began. Choose a new local_run_dir")
     schedule = Schedule(len(data.train), run_length(config, len(data.train)), config.batch_size, config.seed)
-    disk.check_room(config, disk.count_trained(config, checked.skeleton, checked.trains_new_tokens), schedule, run_dir)
+    disk.check_room(
+        config, disk.count_trained(config, checked.skeletons[policy], checked.trains_new_tokens), schedule, run_dir
+    )
     with open_dict(config):
         config.run_info = saved.run_info if saved else utils.describe_run(fingerprints)
     utils.write_config(run_dir, config)
@@ -110,9 +99,10 @@ def dry_run(config: DictConfig) -> plan.Plan:
     n_workers = cards.count_planned_workers(config)
     checked, cache_dir = check_models(config, n_workers), utils.get_local_dir(config.local_dirs)
     data = prepare_data(config, checked.tokenizer, checked.loss.data, checked.loss.columns, cache_dir)
-    card, trainer = cards.find_card(config, n_workers), hydra.utils.get_class(config.trainer._target_)
-    setup = plan.setup_of(config, checked.loss, checked.skeleton, trainer, n_workers, checked.trains_new_tokens, card)
-    planned = plan.Planner(config, data, checked.skeleton, card).plan(setup)
+    card = cards.find_card(config, n_workers)
+    trainer: Any = hydra.utils.get_class(config.trainer._target_)
+    setup = plan.setup_of(config, checked, trainer.tp_size(config, n_workers), n_workers, card)
+    planned = plan.Planner(config, data, checked.skeletons[checked.policy], card).plan(setup)
     is_named = config.local_run_dir is not None
     folder = utils.get_local_dir([str(utils.name_run(config))]) if is_named else cache_dir
     print(plan.describe(planned, card, n_workers, folder))

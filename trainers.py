@@ -47,15 +47,18 @@ from leandpo.losses import Columns, Responses, build_loss
 from leandpo.losses import preference_loss as preference_loss  # forks import it from here
 from leandpo.metrics import Log, Means
 from leandpo.older_libraries import fully_shard
-from leandpo.optimizers import build_optimizer, learning_rate
+from leandpo.optimizers import NEED_WHOLE_WEIGHTS, build_optimizer, learning_rate
 from leandpo.packing import by_example, by_response, to_device
 from leandpo.parallel import World, gather, global_norm, largest, local, reshard
 from leandpo.precision_check import check_precision
+from leandpo.sampling import longest_sample
 from leandpo.sources import Source
 
 
 class BasicTrainer:
     """Every worker holds the whole model."""
+
+    pads_rows = False  # until a policy or reference is loaded that cannot take packed rows
 
     def __init__(self, job: Job) -> None:
         self.job, self.config = job, job.config
@@ -161,7 +164,8 @@ class BasicTrainer:
 
     def deal(self, batch: list[Example], train: bool) -> list[MicroBatch]:
         rounds = self.config.gradient_accumulation_steps if train else 1
-        return deal(batch, self.world.dp_rank, self.world.dp_size, rounds, self.config.get("micro_batch_tokens"))
+        max_tokens = self.config.get("micro_batch_tokens")
+        return deal(batch, self.world.dp_rank, self.world.dp_size, rounds, max_tokens, self.pads_rows)
 
     def get_batch_metrics(self, examples: list[Example], columns: Columns) -> tuple[Tensor, Columns]:
         """A micro-batch's losses and metrics, each [B]."""
@@ -331,7 +335,7 @@ class BasicTrainer:
             bool(job.reference and job.reference.adapter) and config.adapter.name,
         )
         precision = (Precision.of_reference(config.model), self.rounds_weights(), self.world.device.type)
-        tf32 = ["tf32"] if devices.uses_tf32(self.world.device) else []
+        tf32 = ["tf32"] if scorer.compute_dtype == torch.float32 and devices.uses_tf32(self.world.device) else []
         folder = reference.cache_folder(job.cache_dir, identity, adapter, precision, *tf32)
         # One view for all workers, while other runs may be writing. Over NFS a look would also hide files to come.
         files = gather(reference.cache_files(folder) if self.world.is_main else [])[0]
@@ -393,6 +397,7 @@ class BasicTrainer:
         reshard(scorer)  # a pass that failed leaves a block gathered
         if reason:
             world.say(scorer.use_padded_rows(reason))
+            self.pads_rows = True
         else:
             scorer.use_packed_rows()
         if trainable and config.get("check_precision", True) and not self.job.checkpoint:
@@ -418,15 +423,17 @@ class BasicTrainer:
         """Write what other tools open. Returns the trained weights that a resumed run can read from it."""
         job = self.job
         if self.peft_model:
-            names = adapters.save_adapter(self.peft_model, state, folder, job.policy.base)
+            adapters.save_adapter(self.peft_model, state, folder, job.policy.base)
         else:
             model_config = self.policy.model.config
-            names = checkpoints.export_model(folder, model_config, state, job.tokenizer, job.policy.trust_remote_code)
+            checkpoints.export_model(folder, model_config, state, job.tokenizer, job.policy.trust_remote_code)
         job.tokenizer.save_pretrained(folder)
         is_quantized = self.config.adapter.name == "qlora"
         checkpoints.write_info(folder, self.progress, job.policy, self.policy.compute_dtype if is_quantized else None)
         # A fork that gathers something else, such as smaller or averaged weights, must not resume from that.
-        return names if type(self).gather_state_dict is BasicTrainer.gather_state_dict else set()
+        if type(self).gather_state_dict is not BasicTrainer.gather_state_dict:
+            return set()
+        return checkpoints.exported_exactly(folder, state, job.policy.trust_remote_code)
 
     def finish(self) -> None:
         if self.config.debug or not self.schedule:
@@ -472,7 +479,7 @@ class FSDPTrainer(BasicTrainer):
 
     @classmethod
     def check(cls, config: DictConfig, model: Any, n_workers: int) -> None:
-        if config.optimizer in ("Adafactor", "Muon", "Rprop"):
+        if config.optimizer in NEED_WHOLE_WEIGHTS:
             raise UserError(f"optimizer={config.optimizer} cannot step on sharded weights: use trainer=BasicTrainer")
 
     def shard(self, scorer: Scorer, unit: nn.Module, modules: list[nn.Module]) -> None:
@@ -501,7 +508,8 @@ class FSDPTrainer(BasicTrainer):
 
     def needs_fsdp(self) -> bool:
         """One worker has nothing to shard. It only rounds the weights as FSDP would, without FSDP's copies of them."""
-        return self.world.dp_size > 1 or self.config.trainer.cpu_offload
+        is_extended = type(self).shard is not FSDPTrainer.shard  # a subclass's `shard` may count on FSDP's modules
+        return self.world.dp_size > 1 or self.config.trainer.cpu_offload or is_extended
 
     def rounds_weights(self) -> bool:
         precision = Precision.of_reference(self.config.model)
@@ -529,16 +537,19 @@ class FSDPTrainer(BasicTrainer):
             return super().cache_reference(scorer)
 
     def get_batch_samples(self, scorer: Scorer, prompts: list[list[int]]) -> list[str]:
-        with self.kept_whole(scorer) as is_whole:
+        n_at_once, width = min(len(prompts), self.config.eval_batch_size), max(map(len, prompts), default=0)
+        n_cached = n_at_once * longest_sample(width, self.config.max_length)
+        cache = n_cached * models.cached_per_token(scorer.model.config) * scorer.compute_dtype.itemsize
+        with self.kept_whole(scorer, reserved=cache // self.world.tp_size) as is_whole:
             if self.needs_fsdp() and not is_whole:
                 self.world.say("Sampling gathers the model for each token, slowly. sample_during_eval=false skips it.")
             return super().get_batch_samples(scorer, prompts)
 
     @contextmanager
-    def kept_whole(self, scorer: Scorer) -> Iterator[bool]:
+    def kept_whole(self, scorer: Scorer, reserved: int = 0) -> Iterator[bool]:
         """For many forward passes in a row: gather and round the weights once, if they fit in half the free memory."""
         size = sum(p.numel() * min(p.element_size(), scorer.compute_dtype.itemsize) for p in scorer.parameters())
-        free = min(gather(devices.free_memory(self.world.device, dist.get_world_size())))
+        free = min(gather(devices.free_memory(self.world.device, dist.get_world_size()))) - reserved
         if size / self.world.tp_size > min(free / 2, self.KEEP_GATHERED_BYTES):
             yield False
         elif self.needs_fsdp():
@@ -570,9 +581,6 @@ class TensorParallelTrainer(FSDPTrainer):
     @classmethod
     def tp_size(cls, config: DictConfig, n_workers: int) -> int:
         return n_workers if config.trainer.tp_size is None else config.trainer.tp_size
-
-    def needs_fsdp(self) -> bool:
-        return True
 
     def shard(self, scorer: Scorer, unit: nn.Module, modules: list[nn.Module]) -> None:
         tensor_parallel.split_layers(scorer.model, modules, self.world.mesh["tp"])

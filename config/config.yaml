@@ -63,7 +63,7 @@ max_grad_norm: 10.0
 # Processes on this machine. null: one per GPU, or 1 without a GPU. Under torchrun the launcher decides.
 n_workers: null
 # As many more micro-batches as keep each within this many tokens, in evaluation and the reference pass too. A prompt
-# counts once. It bounds the memory of the longest batch, and the numbers stay the same.
+# counts once, unless the rows are padded. It bounds the memory of the longest batch, and the numbers stay the same.
 micro_batch_tokens: null
 # Print the run's updates, memory, disk and hours, and exit. true: on this machine. Or a card, such as h100, a100-80gb,
 # a100-40gb or rtx4090: on n_workers of those. It reads no weights (docs/gpu.md).

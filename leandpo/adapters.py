@@ -200,13 +200,11 @@ def as_at_start(model: nn.Module, weights: Sequence[Tensor], start: list[Tensor]
     set_dropout(model, had_dropout)
 
 
-def save_adapter(wrapper: Any, state: dict[str, Tensor], folder: Path, base: str) -> set[str]:
-    """Returns the names of the weights that `read_adapter` brings back."""
+def save_adapter(wrapper: Any, state: dict[str, Tensor], folder: Path, base: str) -> None:
     wrapper.active_peft_config.base_model_name_or_path = base
     with_embeddings = any(".lora_" not in name and "modules_to_save" not in name for name in state)
     prefixed = {PREFIX + name: weight for name, weight in state.items()}
     wrapper.save_pretrained(folder, state_dict=prefixed, save_embedding_layers=with_embeddings)
-    return set(read_adapter(folder, state))
 
 
 def read_adapter(folder: Path, names: Iterable[str]) -> dict[str, Tensor]:

@@ -53,12 +53,26 @@ def n_tokens(example: Example) -> int:
     return len(example.prompt) + sum(map(len, example.responses))
 
 
+def padded_tokens(examples: Sequence[Example]) -> int:
+    rows = [len(example.prompt) + len(response) for example in examples for response in example.responses]
+    return len(rows) * max(rows)
+
+
 def deal(
-    batch: Sequence[Example], rank: int, n_ranks: int, max_rounds: int, max_tokens: int | None = None
+    batch: Sequence[Example],
+    rank: int,
+    n_ranks: int,
+    max_rounds: int,
+    max_tokens: int | None = None,
+    pads: bool = False,
 ) -> list[MicroBatch]:
     """This rank's micro-batches of a global batch: as many as every other rank's, with about as many tokens."""
     lengths = [n_tokens(example) for example in batch]
     piles = split_evenly(lengths, n_ranks, max_rounds, max_tokens)
+    while pads and max_tokens:  # on padded rows, the padding counts too
+        if all(len(pile) < 2 or padded_tokens([batch[place] for place in pile]) <= max_tokens for pile in piles):
+            break
+        piles = split_evenly(lengths, n_ranks, len(piles) // n_ranks + 1, max_tokens)
     shortest = min(reversed(range(len(batch))), key=lengths.__getitem__)
     micro_batches = []
     for round_ in range(len(piles) // n_ranks):

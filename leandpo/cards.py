@@ -23,6 +23,7 @@ CARDS = {
     "rtx4090": (24, 1008, 165, 83, 83, 15),
     "rtx3090": (24, 936, 71, 36, 36, 15),
 }
+HOST_MEMORY = 256e9  # per listed card: as much as large servers have
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Card:
     flop_rate: float  # per second, in the run's precision
     byte_rate: float  # to its own memory
     link_rate: float  # to another card
+    host_memory: float  # for all workers to offload to
     kind: str = "cuda"
 
 
@@ -49,11 +51,11 @@ def find_card(config: DictConfig, n_workers: int) -> Card:
         name = config.dry_run.lower()
         gib, bandwidth, in_bfloat16, in_tf32, in_float32, link = CARDS[name]
         rate = in_bfloat16 if dtype != torch.float32 else in_tf32 if tf32 else in_float32
-        return Card(name, gib * 2**30, rate * 1e12, bandwidth * 1e9, link * 1e9)
+        return Card(name, gib * 2**30, rate * 1e12, bandwidth * 1e9, link * 1e9, n_workers * HOST_MEMORY)
+    cpu = torch.device("cpu")
     if not devices.count_gpus():
-        cpu = torch.device("cpu")
         memory = devices.free_memory(cpu, n_workers) + devices.peak_memory(cpu) / n_workers
-        return Card("CPU", memory, matmul_rate(cpu, dtype, 768) / n_workers, 10e9 / n_workers, 2e9, "cpu")
+        return Card("CPU", memory, matmul_rate(cpu, dtype, 768) / n_workers, 10e9 / n_workers, 2e9, 0, "cpu")
 
     device = torch.device("cuda", 0)
     devices.set_up(device, tf32)
@@ -67,4 +69,6 @@ def find_card(config: DictConfig, n_workers: int) -> Card:
         ),
     )
     _, bandwidth, *_, link = CARDS[like]
-    return Card(name, memory, matmul_rate(device, dtype, 8192) / 0.8, bandwidth * 1e9, link * 1e9)
+    return Card(
+        name, memory, matmul_rate(device, dtype, 8192) / 0.8, bandwidth * 1e9, link * 1e9, devices.free_memory(cpu, 1)
+    )

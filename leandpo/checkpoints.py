@@ -173,18 +173,38 @@ def _cause(error: BaseException) -> BaseException:
     return next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
 
 
+def _read_export(folder: Path, names: Collection[str], trust_remote_code: bool) -> dict[str, Tensor]:
+    if (folder / ADAPTER_CONFIG).exists():
+        return adapters.read_adapter(folder, names)
+    source = Source(str(folder), trust_remote_code=trust_remote_code)
+    return models.load_model(source, source.config().dtype, n_tokens=0).state_dict()
+
+
+def exported_exactly(folder: Path, state: dict[str, Tensor], trust_remote_code: bool) -> set[str]:
+    """The weights that come back from the folder's model or adapter bit for bit. Loading may cast or change some."""
+    try:
+        read = _read_export(folder, state, trust_remote_code)
+    except UserError:  # a fork's model that its class cannot open
+        return set()
+    return {
+        name
+        for name in read.keys() & state.keys()
+        if _is_like(read[name], state[name]) and read[name].equal(state[name])
+    }
+
+
+def _is_like(tensor: Tensor, other: Tensor) -> bool:
+    return (tensor.shape, tensor.dtype) == (other.shape, other.dtype)
+
+
 @torch.no_grad()
 def load_exported(folder: Path, weights: dict[str, nn.Parameter], trust_remote_code: bool) -> None:
     """The first worker reads the folder's model or adapter, and broadcasts one weight at a time."""
     state = {}
     if dist.get_rank() == 0:
-        if (folder / ADAPTER_CONFIG).exists():
-            state = adapters.read_adapter(folder, weights)
-        else:
-            source, dtype = Source(str(folder), trust_remote_code=trust_remote_code), next(iter(weights.values())).dtype
-            state = models.load_model(source, dtype, n_tokens=0).state_dict()
+        state = _read_export(folder, weights, trust_remote_code)
         for name, weight in weights.items():
-            if name not in state or (state[name].shape, state[name].dtype) != (weight.shape, weight.dtype):
+            if name not in state or not _is_like(state[name], weight):
                 raise UserError(f"cannot resume from {folder}: it does not hold {name} as it was trained")
     for name, weight in weights.items():
         device = weight.device_mesh.device_type if isinstance(weight, DTensor) else weight.device
@@ -197,19 +217,13 @@ def load_exported(folder: Path, weights: dict[str, nn.Parameter], trust_remote_c
         local(weight).copy_(local(whole))
 
 
-def export_model(
-    folder: Path, config: Any, state: dict[str, Tensor], tokenizer: Any, trust_remote_code: bool
-) -> set[str]:
-    """Save gathered weights through an unsharded stand-in, which knows the names and ties that the hub's files use.
-
-    Returns the names of those that loading the folder brings back.
-    """
+def export_model(folder: Path, config: Any, state: dict[str, Tensor], tokenizer: Any, trust_remote_code: bool) -> None:
+    """Save gathered weights through an unsharded stand-in, which knows the names and ties that the hub's files use."""
     model = models.skeleton(config, trust_remote_code, next(iter(state.values())).dtype)
     model.generation_config = GenerationConfig(
         bos_token_id=tokenizer.bos_token_id, eos_token_id=stop_token_ids(tokenizer), pad_token_id=tokenizer.pad_token_id
     )
     model.save_pretrained(folder, state_dict=dict(state))
-    return (model.state_dict().keys() & state.keys()) - set(model._keys_to_ignore_on_save or ())
 
 
 def make_final(run_dir: Path, progress: Progress, state: dict[str, Tensor] | None, metrics: dict[str, float]) -> Path:

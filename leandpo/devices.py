@@ -43,12 +43,13 @@ def set_up(device: torch.device, tf32: bool) -> None:
 
 
 def uses_tf32(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+    return has_bfloat16_kernels(device) and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, False
+    before = torch.backends.cuda.matmul.fp32_precision == "tf32"  # reading allow_tf32 raises if this was set directly
+    torch.backends.cuda.matmul.allow_tf32 = False
     try:
         yield
     finally:
@@ -56,7 +57,7 @@ def without_tf32() -> Iterator[None]:
 
 
 def has_bfloat16_kernels(device: torch.device) -> bool:
-    """From Ampere on: FlashAttention, and products of half-precision matrices that come out in float32."""
+    """From Ampere on: TF32, FlashAttention, and products of half-precision matrices that come out in float32."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 

@@ -15,7 +15,8 @@ from leandpo.cards import Card
 from leandpo.errors import UserError
 from leandpo.flops import Flops
 from leandpo.head import CHUNK_TOKENS
-from leandpo.models import find_blocks
+from leandpo.models import find_blocks, head_sizes
+from leandpo.sampling import longest_sample
 
 # The shares of a card's rated FLOPs and bandwidth that kernels reach, and the bytes a second to and from the host.
 FLOP_SHARE, BANDWIDTH_SHARE, HOST_RATE = 0.70, 0.85, 20e9
@@ -40,17 +41,15 @@ class Shape:
 
     @classmethod
     def of(cls, skeleton: Any) -> "Shape":
-        config, blocks, flops = skeleton.config.get_text_config(), find_blocks(skeleton, None), Flops.of(skeleton)
-        if not (flops and blocks):
-            raise UserError(
-                f"dry_run cannot estimate a {type(skeleton).__name__}: its layers are not of the usual kind"
-            )
+        config, blocks = skeleton.config.get_text_config(), find_blocks(skeleton, None)
+        if not blocks:
+            raise UserError(f"dry_run cannot estimate a {type(skeleton).__name__}, in which it finds no blocks")
         sizes = [(name, weight.numel()) for block in blocks for name, weight in block.named_parameters()]
         modules = [module for block in blocks for module in block.modules()]
-        width, heads, layers = config.hidden_size, config.num_attention_heads, len(blocks)
-        head_size = getattr(config, "head_dim", None) or width // heads
-        key_heads = config.attn_config.kv_n_heads if config.model_type == "dbrx" else None
-        key_heads = key_heads or getattr(config, "num_key_value_heads", None) or heads
+        (vocabulary, width), layers = skeleton.get_output_embeddings().weight.shape, len(blocks)
+        heads, key_heads, head_size = head_sizes(config)
+        as_if_dense = Flops(2 * sum(size for _, size in sizes), 4 * heads * head_size * layers, 2 * vocabulary * width)
+        flops = Flops.of(skeleton) or as_if_dense
         is_gated = any(part in name for name, _ in sizes for part in ("gate", ".v1", ".w3"))
         mlp_weights = flops.per_token / 2 / layers - 2 * width * head_size * (heads + key_heads)
         inputs = [module.in_features for module in modules if isinstance(module, nn.Linear)]
@@ -61,8 +60,8 @@ class Shape:
             width=width,
             query_width=heads * head_size,
             key_width=key_heads * head_size,
-            mlp_width=mlp_weights / width / (3 if is_gated else 2),
-            vocabulary=len(skeleton.get_output_embeddings().weight),
+            mlp_width=max(mlp_weights, 0) / width / (3 if is_gated else 2),
+            vocabulary=vocabulary,
             block_weights=sum(size for _, size in sizes) / layers,
             expert_weights=sum(size for name, size in sizes if "experts." in name) / layers,
             outer_weights=sum(weight.numel() for weight in skeleton.parameters()) - sum(size for _, size in sizes),
@@ -94,6 +93,7 @@ class Setup:
     trains_head: bool
     optimizer_copies: int
     reference: str  # none, cached, adapter (live, on the policy's base) or model (live, a second one)
+    reference_weights: float
     scores_twice: bool  # the loss sees the whole batch first
     n_rounds: int  # gradient_accumulation_steps
     max_tokens: int | None  # micro_batch_tokens
@@ -132,7 +132,7 @@ def stored(shape: Shape, setup: Setup) -> dict[str, float]:
     base = (
         in_blocks * (0.5 if setup.adapter == "qlora" else setup.weight_size) + shape.outer_weights * setup.weight_size
     )
-    weights = base * (2 if setup.reference == "model" else 1)
+    weights = base * (1 + (setup.reference == "model") * setup.reference_weights / shape.weights)
     if setup.adapter != "none":  # trained embeddings replace the base's
         weights += setup.trained_bytes - setup.trains_head * shape.outer_weights * setup.weight_size
     trained = setup.trained_bytes / setup.shards
@@ -146,7 +146,7 @@ def kept_by_block(shape: Shape, setup: Setup, row: Row) -> float:
         norms = shape.layer_norms * shape.width * residual
     else:  # transformers' RMS norms keep a float32 copy, and what their weight multiplies
         norms = 2 * shape.width * (4 + is_full * residual)
-    inputs = 2 * shape.width * size
+    inputs: float = 2 * shape.width * size
     if setup.adapter_dropout or (size < 4 and not setup.is_sharded and (residual == 4 or not is_full)):
         # Each linear layer gets a copy of its own, from a cast or from dropout, which also keeps a mask.
         copied = shape.linear_inputs - (shape.mlp_width + shape.query_width) * is_full
@@ -225,10 +225,11 @@ def left_by_malloc(shape: Shape, setup: Setup, row: Row) -> float:
     return 0.15e9 + shape.layers * per_block  # the first is left from loading
 
 
-def memory_in_evaluation(shape: Shape, setup: Setup, row: Row, max_length: int) -> dict[str, float]:
+def memory_in_evaluation(shape: Shape, setup: Setup, row: Row, prompt_length: int, max_length: int) -> dict[str, float]:
     copies, held = Copies.of(shape, setup), resident(shape, setup) | {"gradients": 0.0}
-    cache = 2 * shape.layers * shape.key_width * setup.compute_size * setup.n_samples * max_length / setup.tp_size
-    sampling = cache + passing_through(shape, setup, setup.n_samples * max_length // 2)
+    n_cached = setup.n_samples * longest_sample(prompt_length, max_length)
+    cache = 2 * shape.layers * shape.key_width * setup.compute_size * n_cached / setup.tp_size
+    sampling = cache + passing_through(shape, setup, setup.n_samples * prompt_length)
     return held | {
         "activations": max(sampling, passing_through(shape, setup, row.tokens)),
         "copies of weights": copies.outer + copies.block * (1 + setup.uses_fsdp) + copies.expanded,
@@ -240,6 +241,13 @@ def resident(shape: Shape, setup: Setup) -> dict[str, float]:
     parts = {name: 0.0 if setup.offloads else size for name, size in stored(shape, setup).items()}
     parts["weights"] += (setup.adapter == "qlora") * FOUR_BIT_SCALES * shape.layers * shape.block_weights
     return parts
+
+
+def on_the_host(shape: Shape, setup: Setup) -> float:
+    """What all workers offload. Pinned blocks are rounded up to a power of two, which adds about half."""
+    parts = stored(shape, setup)
+    gradients = parts["gradients"] * (2 if setup.n_rounds > 1 or setup.max_tokens else 1)
+    return setup.offloads * setup.shards * (1.5 * (parts["weights"] + gradients) + parts["optimiser"])
 
 
 def seconds_of_pass(shape: Shape, setup: Setup, card: Card, lengths: Sequence[Sequence[int]], backward: bool) -> float:

@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from leandpo import adapters, devices
 from leandpo.errors import UserError, true_or_false, whole_number
+from leandpo.loss_api import Loss
 from leandpo.models import find_blocks, skeleton
 from leandpo.optimizers import DECAYS, build_optimizer
 from leandpo.parallel import World
@@ -72,6 +73,18 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Checked:
+    """What a config names, once it is known to fit together."""
+
+    loss: Loss
+    policy: Source
+    reference: Source | None
+    skeletons: dict[Source, Any]  # those two, without weights
+    tokenizer: Any
+    trains_new_tokens: bool
+
+
+@dataclass(frozen=True)
 class Precision:
     weights: torch.dtype
     compute: torch.dtype
@@ -98,7 +111,7 @@ def describe_workers(config: DictConfig, world: World) -> str:
     device, dtype = world.device, Precision.of_policy(config.model).compute
     is_fast = devices.has_bfloat16_kernels(device)
     precision = str(dtype).removeprefix("torch.")
-    if dtype == torch.float32 and is_fast and devices.uses_tf32(device):
+    if dtype == torch.float32 and devices.uses_tf32(device):
         precision += " with TF32"
     lines = [f"Workers: {world.mesh.size()} x {devices.name_of(device)}, computing in {precision}."]
     if dtype == torch.float32 and is_fast:

@@ -18,7 +18,7 @@ from leandpo.examples import Example
 from leandpo.head import Logits, VocabTerm, token_logps, vocab_terms
 from leandpo.packing import Rows, packed_row, padded_rows
 from leandpo.probe import control_model, why_not_packed
-from leandpo.sampling import sample
+from leandpo.sampling import longest_sample, sample
 
 
 class Scorer(nn.Module):
@@ -72,10 +72,9 @@ class Scorer(nn.Module):
 
     @torch.compiler.set_stance("force_eager")
     def sample(self, tokenizer: Any, prompts: Sequence[list[int]], max_length: int) -> list[list[int]]:
-        """A batch's samples may be as long as its longest prompt leaves room for, and at least half of `max_length`."""
         width = max(map(len, prompts))
         positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 2 * max_length
-        max_new_tokens = min(max(max_length - width, max_length // 2), positions - width)
+        max_new_tokens = min(longest_sample(width, max_length), positions) - width
         with attention_named(self.model, self.plain_attention), self.autocast():
             return sample(self.model, tokenizer, prompts, max_new_tokens, self.device)
 

@@ -109,6 +109,25 @@ def _read_weights(source: Source, config: Any, options: dict[str, Any]) -> Any:
     return model
 
 
+def head_sizes(config: Any) -> tuple[int, int, int]:
+    """The attention heads, the key/value heads and their size. A guess where layers differ or have no attention."""
+    config = config.get_text_config()
+
+    def size(name: str, default: int) -> int:
+        value = vars(config).get(config.attribute_map.get(name, name))  # getattr raises where layers differ
+        return value if type(value) is int and value > 0 else default
+
+    heads = size("num_attention_heads", 4)
+    key_heads = config.attn_config.kv_n_heads if config.model_type == "dbrx" else size("num_key_value_heads", heads)
+    return heads, key_heads, size("head_dim", size("hidden_size", 64) // heads)
+
+
+def cached_per_token(config: Any) -> int:
+    """The numbers in a KV cache."""
+    _, key_heads, head_size = head_sizes(config)
+    return 2 * getattr(config.get_text_config(), "num_hidden_layers", 1) * key_heads * head_size
+
+
 def find_blocks(model: Any, block_name: str | None) -> list[nn.Module]:
     """The transformer blocks: the units of loading, sharding and recomputation."""
     names = [block_name] if block_name else model._no_split_modules or []

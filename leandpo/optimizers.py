@@ -16,6 +16,7 @@ from leandpo.errors import UserError
 from leandpo.parallel import local
 
 GROUP_ELEMENTS = 2**28
+NEED_WHOLE_WEIGHTS = ("Adafactor", "Muon", "Rprop")
 DECAYS = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1 - progress,

@@ -61,7 +61,8 @@ class World:
         except queue.Empty:
             raise UserError(
                 f"the workers' devices exchanged nothing in {seconds:g} s. Try NCCL_P2P_DISABLE=1 on one machine, or "
-                "NCCL_SOCKET_IFNAME=<interface> on several. NCCL_DEBUG=INFO shows more"
+                "NCCL_SOCKET_IFNAME=<interface> on several. NCCL_DEBUG=INFO shows more, and a higher "
+                "worker_timeout_secs waits longer"
             ) from None
 
     @property

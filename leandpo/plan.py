@@ -16,8 +16,8 @@ from leandpo import devices, disk, estimates
 from leandpo.batching import Schedule, split_evenly
 from leandpo.cards import Card
 from leandpo.estimates import Setup, Shape, row_of
-from leandpo.job import Precision, run_length
-from leandpo.losses import Loss
+from leandpo.job import Checked, Precision, run_length
+from leandpo.optimizers import NEED_WHOLE_WEIGHTS
 from leandpo.prepared import PreparedData
 
 N_BATCHES = 32  # that are looked at: of the heaviest for the memory, and at even ranks for the time
@@ -49,7 +49,7 @@ class Planner:
         totals = [int(tokens[batch].sum()) for batch in batches]
         ranked = [batches[index] for index in np.argsort(totals)]
         with_longest = heapq.nlargest(N_BATCHES, batches, key=lambda batch: tokens[batch].max())
-        ranks = ((np.arange(N_BATCHES) + 0.5) / N_BATCHES * len(ranked)).astype(int) if ranked else []
+        ranks = [int((n + 0.5) / N_BATCHES * len(ranked)) for n in range(N_BATCHES) if ranked]
         self.n_tokens = sum(totals)
         self.heaviest: list[Lengths] = [lengths[batch].tolist() for batch in ranked[-N_BATCHES:] + with_longest]
         self.typical: list[Lengths] = [lengths[ranked[rank]].tolist() for rank in ranks]
@@ -63,7 +63,6 @@ class Planner:
         n_saves = 0 if config.debug else disk.count_saves(self.schedule, config.eval_every)
         n_trained = int(setup.n_trained)
         written = disk.bytes_to_write(config, n_trained, n_saves, keep=None)
-        offloaded = setup.offloads * sum(estimates.stored(self.shape, setup).values()) * setup.shards
         return Plan(
             updates=len(self.schedule),
             tokens=self.n_tokens,
@@ -72,7 +71,7 @@ class Planner:
             disk_gb=disk.bytes_to_write(config, n_trained, n_saves, config.keep_checkpoints) / 1e9,
             hours=(self.seconds(setup) + written / DISK_RATE) / 3600,
             memory_gb={name: size / 1e9 for name, size in parts.items() if size},
-            host_memory_gb=offloaded / 1e9,
+            host_memory_gb=estimates.on_the_host(self.shape, setup) / 1e9,
             would_fit=self.would_fit(setup),
         )
 
@@ -85,6 +84,9 @@ class Planner:
         shape, is_cpu = self.shape, self.card.kind == "cpu"
         # A CPU's first worker also holds the whole model while it loads, and some of the file.
         moments = [{"weights": 1.5 * shape.weights * setup.weight_size * is_cpu}]
+        if setup.reference == "cached" and not setup.offloads:  # it may be another, larger model
+            size = 0.5 if setup.adapter == "qlora" else setup.weight_size
+            moments.append({"the reference's weights": setup.reference_weights * size / setup.shards})
         for batch in self.heaviest:
             rounds = self.micro_batches(batch, setup, setup.n_rounds)
             row = row_of(rounds[0])
@@ -92,10 +94,16 @@ class Planner:
             moments[-1]["unused heap"] = is_cpu * estimates.left_by_malloc(shape, setup, row)
         for batch in self.evaluated:
             row = row_of(self.micro_batches(batch, setup, 1)[0])
-            moments.append(estimates.memory_in_evaluation(self.shape, setup, row, self.config.max_length))
+            moments.append(
+                estimates.memory_in_evaluation(
+                    self.shape, setup, row, max(prompt for prompt, *_ in batch), self.config.max_length
+                )
+            )
         return max(moments, key=lambda parts: sum(parts.values())) | self.program
 
     def fits(self, setup: Setup) -> bool:
+        if estimates.on_the_host(self.shape, setup) > self.card.host_memory:
+            return False
         peak = sum(self.memory(setup).values())
         return peak * (1 + MARGIN_SHARE) + MARGIN_BYTES * (self.card.kind != "cpu") <= self.card.memory
 
@@ -109,6 +117,7 @@ class Planner:
 
         n_epochs = max(1, self.schedule.n_examples / self.schedule.epoch_size)
         n_forward = {"none": 0, "cached": 1 / n_epochs}.get(setup.reference, 1)
+        n_forward *= setup.reference_weights / self.shape.weights
         if setup.scores_twice:
             n_forward += 1 + (setup.reference in ("adapter", "model"))
         steps = len(self.schedule) * estimates.seconds_of_step(self.shape, setup, self.card)
@@ -151,6 +160,8 @@ class Planner:
         }
         if self.card.kind != "cpu":
             remedies[f"{sharded}trainer.cpu_offload=true"] = {"is_sharded": True, "offloads": True}
+        if self.config.optimizer in NEED_WHOLE_WEIGHTS:
+            remedies = {name: changes for name, changes in remedies.items() if "is_sharded" not in changes}
         frozen: dict[str, Any] = {"weight_size": 2, "compute_size": 2}
         if setup.adapter == "none":  # rank 16, on layers whose outputs are about as wide as their inputs
             frozen |= {"n_trained": 16 * 2.2 * shape.linear_inputs * shape.layers, "trains_head": False}
@@ -159,10 +170,9 @@ class Planner:
         return remedies
 
 
-def setup_of(
-    config: DictConfig, loss: Loss, skeleton: Any, trainer: Any, n_workers: int, trains_new_tokens: bool, card: Card
-) -> Setup:
-    precision, adapter, tp_size = Precision.of_policy(config.model), config.adapter, trainer.tp_size(config, n_workers)
+def setup_of(config: DictConfig, checked: Checked, tp_size: int, n_workers: int, card: Card) -> Setup:
+    precision, adapter, loss = Precision.of_policy(config.model), config.adapter, checked.loss
+    skeleton, trains_new_tokens = checked.skeletons[checked.policy], checked.trains_new_tokens
     reference = "cached" if loss.needs_reference else "none"
     if loss.needs_reference and (config.live_reference or hasattr(loss, "vocab_term")):
         reference = "model" if adapter.name == "none" or config.model.reference else "adapter"
@@ -181,6 +191,7 @@ def setup_of(
         trains_head=adapter.name == "none" or adapter.train_embeddings or trains_new_tokens,
         optimizer_copies=disk.optimizer_copies(config),
         reference=reference,
+        reference_weights=checked.skeletons[checked.reference or checked.policy].num_parameters(),
         scores_twice=hasattr(loss, "batch_columns"),
         n_rounds=config.gradient_accumulation_steps,
         max_tokens=config.get("micro_batch_tokens"),
@@ -194,6 +205,8 @@ def describe(plan: Plan, card: Card, n_workers: int, folder: Path) -> str:
         verdict = "yes"
     elif plan.would_fit:
         verdict = f"NO. It would with {' '.join(plan.would_fit)}"
+        if "trainer.cpu_offload=true" in plan.would_fit:
+            verdict += f"\n{'':13}Offloading takes much host memory: a dry run with these settings says how much."
     else:
         verdict = "NO, with any settings. It needs more workers, larger cards or a lower max_length"
     free = shutil.disk_usage(next(each for each in [folder, *folder.parents] if each.exists())).free / 1e9

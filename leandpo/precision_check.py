@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
+from os.path import commonprefix
 from types import MethodType
 from typing import Any
 
@@ -44,10 +45,7 @@ def check_precision(scorer: Scorer, blocks: list[nn.Module], examples: Sequence[
 
 def compare_gradients(scorer: Scorer, blocks: list[nn.Module], examples: Sequence[Example]) -> tuple[float, float]:
     """The cosine, and the ratio of the norms. Every worker computes the same examples."""
-    short = [
-        Example(example.prompt[:PROMPT_TOKENS], [response[:RESPONSE_TOKENS] for response in example.responses[:2]])
-        for example in islice(examples, N_EXAMPLES)
-    ]
+    short = [_shortened(example) for example in islice(examples, N_EXAMPLES)]
     with _in_float32(scorer, blocks):
         exact = _gradient(scorer, blocks, short)
     rounded = _gradient(scorer, blocks, short)
@@ -55,6 +53,14 @@ def compare_gradients(scorer: Scorer, blocks: list[nn.Module], examples: Sequenc
     torch._foreach_sub_([local(each) for each in rounded], [local(each) for each in exact])
     a, b, between = torch.stack([*norms, global_norm(rounded)]).double().cpu()
     return ((a**2 + b**2 - between**2) / (2 * a * b)).item(), (a / b).item()
+
+
+def _shortened(example: Example) -> Example:
+    """From where the responses part: were they cut to the same tokens, their gradients would cancel to noise."""
+    responses = example.responses[:2]
+    shared = min(len(commonprefix(responses)), min(map(len, responses)) - 1) if len(responses) == 2 else 0
+    prompt = (example.prompt + responses[0][:shared])[:PROMPT_TOKENS]
+    return Example(prompt, [response[shared : shared + RESPONSE_TOKENS] for response in responses])
 
 
 @torch.compiler.set_stance("force_eager")

@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig,
 from leandpo.attention import PACKED, KernelError, attention_named, packed_attention
 from leandpo.devices import without_tf32
 from leandpo.examples import Example
+from leandpo.models import head_sizes
 from leandpo.packing import packed_row, padded_rows
 
 if TYPE_CHECKING:
@@ -64,14 +65,7 @@ def why_not_packed(scorer: "Scorer", max_length: int) -> str | None:
 
 def control_model(model: Any) -> Any:
     """One random layer that is known to take packed rows, with heads like this model's, which pick the kernel."""
-    config = model.config.get_text_config()
-
-    def size(name: str, default: int) -> int:
-        value = vars(config).get(config.attribute_map.get(name, name))  # getattr raises where layers differ
-        return value if type(value) is int and value > 0 else default
-
-    heads = size("num_attention_heads", 4)
-    head_size = size("head_dim", size("hidden_size", 64) // heads)
+    heads, key_heads, head_size = head_sizes(model.config)
     control = AutoConfig.for_model(
         "mistral",
         vocab_size=100,
@@ -79,9 +73,9 @@ def control_model(model: Any) -> Any:
         intermediate_size=64,
         num_hidden_layers=1,
         num_attention_heads=4,
-        num_key_value_heads=4 if size("num_key_value_heads", heads) == heads else 2,
+        num_key_value_heads=4 if key_heads == heads else 2,
         head_dim=head_size + head_size % 2,  # rotary embeddings turn pairs of numbers
-        sliding_window=5 if size("sliding_window", 0) else None,
+        sliding_window=5 if vars(model.config.get_text_config()).get("sliding_window") else None,
         initializer_range=0.1,  # large enough for attention to show in the logits
     )
     with torch.random.fork_rng(devices=[]):

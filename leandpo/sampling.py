@@ -14,6 +14,11 @@ from leandpo.tokenization import stop_token_ids
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+def longest_sample(prompt_length: int, max_length: int) -> int:
+    """With its prompt. A sample during training may fill `max_length`, and gets at least half of that."""
+    return max(max_length, prompt_length + max_length // 2)
+
+
 @torch.no_grad()
 def sample(
     model: Any,

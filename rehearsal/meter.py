@@ -33,7 +33,7 @@ class Phase:
     float32_flops: float = 0.0
     flops: float = 0.0
     link_seconds: float = 0.0
-    by_operator: Counter = field(default_factory=Counter)  # seconds
+    by_operator: Any = field(default_factory=Counter)  # seconds
 
     @property
     def seconds(self) -> float:
@@ -105,6 +105,8 @@ class Meter:
             if left.dtype == torch.float32:
                 phase.float32_flops += flops
                 flop_seconds *= SLOWDOWN["tf32" if torch.backends.cuda.matmul.allow_tf32 else "float32"]
+        elif name == "gemm_4bit":  # taken to be as fast as one in bfloat16
+            flop_seconds = 2 * inputs[0].numel() * written[0].shape[-1] / FLOP_RATE
         phase.kernels += 1
         phase.by_operator[name] += max(flop_seconds, (_bytes(inputs) + _bytes(written)) / BYTE_RATE, SHORTEST_KERNEL)
 

@@ -1,6 +1,7 @@
 """What a GPU run depends on and a CPU can show. rehearsal/ has the rest of that, and test_gpu.py what needs a GPU."""
 
 import copy
+import json
 import os
 import re
 import socket
@@ -13,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import ROOT, compose, plain_logps, plain_model, relative_error
+from helpers import ROOT, assert_same_run, compose, plain_logps, plain_model, relative_error, weights_in
 from packaging.requirements import Requirement
 from test_forward import CPU, probed_scorer
 from test_resume import FSDP, TP, assert_identical
@@ -199,12 +200,26 @@ def test_one_worker_without_fsdp_has_fsdps_numbers(architecture, more, run, tiny
     assert plain.read("samples.jsonl") == sharded.read("samples.jsonl")
 
 
+class KeepsBlocksGathered(trainers.FSDPTrainer):
+    def shard(self, scorer, unit, modules):
+        super().shard(scorer, unit, modules)
+        unit.set_reshard_after_forward(unit is scorer, recurse=False)
+
+
+def test_a_fork_that_tunes_fsdp_or_sets_tf32_its_own_way_still_runs(run, tiny, tf32_on):
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    forked = run("trainer=FSDPTrainer", "trainer._target_=test_gpu_route.KeepsBlocksGathered")
+    assert_same_run(forked, run(), weights_in(tiny()))
+
+
 def count_gathers(job):
     trainer, gathers = trainers.FSDPTrainer(job), []
     all_gather = dist.fsdp._fully_shard._fsdp_param_group.foreach_all_gather
     dist.fsdp._fully_shard._fsdp_param_group.foreach_all_gather = lambda *a: gathers.append(1) or all_gather(*a)
-    size, samples = sum(weight.nbytes for weight in trainer.weights.values()), []
-    for free, is_once in [(2 * size, True), (2 * size - dist.get_rank(), False)]:  # the fullest worker decides
+    cache = 8 * (2 * 2 * 16) * 4  # tokens, by keys and values of two layers, by bytes
+    needed, samples = 2 * sum(weight.nbytes for weight in trainer.weights.values()) + cache, []
+    for free, is_once in [(needed, True), (needed - dist.get_rank(), False)]:  # the fullest worker decides
         devices.free_memory = lambda *_, free=free: free
         gathers.clear()
         samples.append(trainer.get_batch_samples(trainer.policy, [[5, 6]]))
@@ -284,6 +299,13 @@ def test_the_checks_figures_are_those_of_the_plain_float32_gradient(arguments, t
         assert precision_check.compare_gradients(scorer, blocks, examples) == pytest.approx(expected, rel=2e-3)
 
     helpers.run_with(arguments(), work)
+
+
+def test_responses_that_begin_alike_raise_no_false_alarm(run, tmp_path, capsys):
+    rows = [dict(prompt=f"the {n}", chosen=" cat" * 90 + " yes", rejected=" cat" * 90 + " no") for n in range(4)]
+    (tmp_path / "alike.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run(MIXED, f"datasets=[{tmp_path / 'alike.jsonl'}]", "max_length=512", "n_examples=0", "n_eval_examples=0")
+    assert cosine_in(capsys.readouterr().out) > 0.99
 
 
 def test_the_check_covers_4_bit_weights_and_says_when_it_has_no_room(run, tiny, monkeypatch, capsys):

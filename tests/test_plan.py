@@ -91,6 +91,20 @@ def test_the_settings_that_it_names_fit_and_none_is_spare(card, n_workers, neede
         assert not plan_8b(*machine, *(each for each in advice if each != spare)).fits, spare
 
 
+def test_a_plan_counts_the_reference_and_the_host_and_advises_only_what_runs(plan_8b, tiny, tmp_path):
+    small = [f"model.name_or_path={tiny()}", f"model.reference={tmp_path / '8b'}", "dry_run=rtx4090"]
+    assert all(plan_8b(*small, f"live_reference={live}").peak_memory_gb > 32 for live in (True, False))
+    assert "FSDP" not in " ".join(plan_8b("dry_run=h100", "n_workers=8", "optimizer=Adafactor").would_fit)
+    offloaded = ["dry_run=h100", "trainer=FSDPTrainer", "trainer.cpu_offload=true"]
+    once, twice = (plan_8b(*offloaded, f"gradient_accumulation_steps={n}").host_memory_gb for n in (1, 2))
+    assert (once, twice) == pytest.approx((32.1 * (1.5 * 2 + 1), 32.1 * (1.5 * 3 + 1)), rel=0.01)
+
+
+def test_a_model_whose_layers_differ_is_planned_too(plan_8b, tmp_path):
+    AutoConfig.for_model("gemma4_text", num_hidden_layers=6).save_pretrained(tmp_path / "8b")
+    assert plan_8b("dry_run=h100", "micro_batch_tokens=4096").fits
+
+
 def test_more_and_faster_cards_take_less_time(plan_8b):
     common = ["trainer=FSDPTrainer", "model.fsdp_policy_mp=bfloat16", "debug=true"]
     machines = [("a100-80gb", 2), ("h100", 2), ("h100", 4)]
@@ -147,6 +161,18 @@ def test_micro_batch_tokens_bounds_every_pass_and_changes_no_number(run, tiny, t
     resumed = run("micro_batch_tokens=1", "eval_every=7", *FSDP, cut_back(whole, 7, tmp_path / "cut"))
     assert "by itself" in capsys.readouterr().out
     assert_same_run(resumed, whole, weights_in(tiny()))
+
+
+def test_on_padded_rows_the_padding_counts(run, tiny):
+    sizes = []
+
+    def watch(module, _, inputs):
+        if type(module).__name__ == "BloomForCausalLM":
+            sizes.append(inputs.logits.shape[:2].numel())
+
+    with torch.nn.modules.module.register_module_forward_hook(watch):
+        run(f"model.name_or_path={tiny('bloom')}", "micro_batch_tokens=200")
+    assert 100 < max(sizes) <= 200
 
 
 def hold_more_on_the_second_worker(job):

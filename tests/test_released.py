@@ -50,7 +50,8 @@ def test_a_stored_run_resumes_to_the_same_weights(name, layout, stored, capsys):
 
 
 @pytest.mark.parametrize("arguments", RECORD["mixed"], ids=["BasicTrainer", "FSDPTrainer"])
-def test_a_stored_bfloat16_reference_cache_still_hits(arguments, stored, capsys):
+def test_a_stored_bfloat16_reference_cache_still_hits(arguments, stored, capsys, monkeypatch):
+    monkeypatch.setattr(trainers.devices, "uses_tf32", lambda _: True)  # as on a GPU, where it is new
     (loss,) = helpers.run(arguments).series("loss/eval")
     assert ": 0 examples computed" in capsys.readouterr().out and loss == pytest.approx(0.6931, abs=5e-3)
 

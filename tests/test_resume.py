@@ -341,9 +341,15 @@ class ExportsHalfPrecision(trainers.BasicTrainer):
         return {name: weight.bfloat16() for name, weight in super().gather_state_dict().items()}
 
 
-@pytest.mark.parametrize("fork, n_stored", [("WithOwnWeight", 1), ("ExportsHalfPrecision", 21)])
+class WithPreciseHead(trainers.BasicTrainer):
+    def shard(self, scorer, unit, modules):
+        if unit is scorer:
+            scorer.model.lm_head.float()
+
+
+@pytest.mark.parametrize("fork, n_stored", [("WithOwnWeight", 1), ("WithPreciseHead", 1), ("ExportsHalfPrecision", 21)])
 def test_a_forks_weights_that_the_export_would_lose_are_stored_too(fork, n_stored, run, tmp_path):
-    settings = [*SIX, f"trainer._target_=test_resume.{fork}"]
+    settings = [*SIX, f"trainer._target_=test_resume.{fork}", *["model.policy_dtype=bfloat16"] * ("Head" in fork)]
     unbroken = run(*settings)
     assert sum(key.startswith("model.") for key in stored_for_resuming(unbroken.folder / "step-7")) == n_stored
     assert_identical(run(*settings, cut_back(unbroken, 7, tmp_path / "cut")), unbroken)
