@@ -18,7 +18,7 @@ if __name__ == "__main__":  # before the imports, which take seconds
 import hydra
 from omegaconf import DictConfig
 
-from leandpo.evaluation.command import evaluate as evaluate, held_out_prompts as held_out_prompts
+from leandpo.evaluation.command import evaluate
 from utils import run_script
 
 

@@ -15,10 +15,7 @@ import hydra
 from omegaconf import DictConfig
 
 from leandpo.evaluation.pairs_command import (
-    RECORD as RECORD,
-    check_output as check_output,
-    find_policy as find_policy,
-    write_pairs as write_pairs,
+    write_pairs,
 )
 from utils import run_script
 

@@ -6,10 +6,8 @@
 AutoModelForCausalLM.from_pretrained and servers such as llama.cpp then open it without peft.
 """
 
-from functools import partial
 from pathlib import Path
 
-from leandpo import compat
 from leandpo.cli import one_line_errors, parser_for
 
 
@@ -30,8 +28,6 @@ def main() -> None:
     with one_line_errors():
         merge(given.adapter, given.output, given.base, dtype, given.trust_remote_code, given.allow_other_base)
 
-
-__getattr__ = partial(compat.look_up, __name__, {"merge": "runtime.merging.merge"})
 
 if __name__ == "__main__":
     main()

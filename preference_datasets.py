@@ -13,19 +13,13 @@ from omegaconf import DictConfig, OmegaConf
 
 from leandpo.data.extras import Extras
 from leandpo.data.hold_out import read_side
-from leandpo.data.layouts import ASSISTANT, Record, transcript
+from leandpo.data.layouts import Record
+from leandpo.data.messages import ASSISTANT, transcript
 from leandpo.data.prepared import PreparedData, prepare
 from leandpo.data.records import Report, pool_scores, select
 from leandpo.data.splits import (
-    TEST_SPLITS as TEST_SPLITS,
-    dataset_names as dataset_names,
-    dataset_options,
-    find_splits as find_splits,
-    from_files as from_files,
-    from_folder as from_folder,
-    from_hub as from_hub,
-    from_loader as from_loader,
-    split_of as split_of,
+    dataset_names,
+    find_splits,
 )
 from leandpo.data.tokenization import Encoder, Tokenizer
 from leandpo.errors import UserError, whole_number
@@ -34,7 +28,6 @@ from leandpo.files import CONFIG_FOLDER
 from leandpo.loss_api import Needs
 
 TextData = dict[str, dict[str, Any]]  # {prompt: {"responses", "pairs", "sft_target"}}
-find_source = dataset_options  # its name in earlier releases
 
 
 def get_hh(split: str, silent: bool = False, cache_dir: str | None = None) -> TextData:

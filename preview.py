@@ -14,13 +14,14 @@ import hydra
 from omegaconf import DictConfig
 
 from leandpo.batching import is_online
-from leandpo.data.preview import PARTS as PARTS, PERCENTILES as PERCENTILES, pieces as pieces, show as show
+from leandpo.data.preview import show
 from leandpo.errors import whole_number
 from leandpo.loss_api import Needs
 from leandpo.loss_config import build_loss
 from leandpo.model.weights import tokenizer_for
+from leandpo.runtime.folders import get_local_dir
 from preference_datasets import prepare_data
-from utils import get_local_dir, run_script
+from utils import run_script
 
 
 @run_script

@@ -7,10 +7,8 @@ Other data or start weights are refused, and other code is named. docs/runs.md s
 """
 
 import os
-from functools import partial
 from pathlib import Path
 
-from leandpo import compat
 from leandpo.cli import one_line_errors, parser_for
 
 
@@ -27,8 +25,6 @@ def main() -> None:
         command, python_path = prepare_repeat(given.run, given.new_folder, given.overrides, given.its_code)
     os.execve(command[0], command, os.environ | {"PYTHONPATH": python_path})
 
-
-__getattr__ = partial(compat.look_up, __name__, {"prepare_repeat": "runtime.repeating.prepare_repeat"})
 
 if __name__ == "__main__":
     main()

@@ -8,10 +8,8 @@ Runs that differ only in their seed are averaged, and every ± is a 95% confiden
 need eval.py's results. docs/report.md has the method.
 """
 
-from functools import partial
 from pathlib import Path
 
-from leandpo import compat
 from leandpo.cli import one_line_errors, parser_for
 
 
@@ -29,8 +27,6 @@ def main() -> None:
     with one_line_errors():
         report(given.folders, given.output, given.temperature, dict(given.rename), given.ignore_code, given.baseline)
 
-
-__getattr__ = partial(compat.look_up, __name__, {"report": "evaluation.report_command.report"})
 
 if __name__ == "__main__":
     main()

@@ -29,7 +29,7 @@ from leandpo.batching import is_online
 from leandpo.data.prepared import PreparedData
 from leandpo.runtime.checks import Checked, check_config, check_models, trainer_class
 from leandpo.runtime.earlier_tokens import data_of_run
-from leandpo.runtime.folders import check_folder, earlier_config as earlier_config
+from leandpo.runtime.folders import check_folder
 from leandpo.runtime.job import Job, make_job
 from leandpo.runtime.launch import count_workers, launch
 from leandpo.runtime.sweep import run_or_queue

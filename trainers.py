@@ -8,7 +8,6 @@ that a fork can delete.
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -18,7 +17,6 @@ from omegaconf import DictConfig
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from leandpo import compat
 from leandpo.batching import Batches, MicroBatch, is_online, split_batch
 from leandpo.devices import to_device
 from leandpo.errors import UserError
@@ -26,12 +24,12 @@ from leandpo.examples import Example
 from leandpo.logprobs import Scorer
 from leandpo.loss_api import Responses
 from leandpo.losses import (
-    Columns as Columns,
+    Columns,
     preference_loss as preference_loss,  # forks of the DPO paper's code import it from here
 )
 from leandpo.model import adapters, fsdp
 from leandpo.optimizers import NEED_WHOLE_WEIGHTS, learning_rate, zero_missing_gradients
-from leandpo.packing import arrangement, by_response as by_response, token_data
+from leandpo.packing import arrangement, token_data
 from leandpo.parallel import global_norm, local, on_first_host
 from leandpo.reference import ReferenceScores
 from leandpo.runtime.base import TrainerBase
@@ -263,6 +261,3 @@ class TensorParallelTrainer(FSDPTrainer):
 
             check_gradients(self.weights, self.world)
             self._plan_is_checked = True
-
-
-__getattr__ = partial(compat.look_up, __name__, compat.IN_TRAINERS)  # names that earlier releases had here

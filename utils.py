@@ -23,16 +23,10 @@ from leandpo.files import ADVICE
 from leandpo.older_libraries import if_taken
 from leandpo.runtime import command, console, sweep
 from leandpo.runtime.folders import (
-    LIBRARIES as LIBRARIES,
-    describe_run as describe_run,
-    get_local_dir as get_local_dir,
+    get_local_dir,
     make_folder,
-    read_config as read_config,
-    write_config as write_config,
 )
 from leandpo.runtime.metrics import METRICS
-from leandpo.runtime.released import FREE_KEYS as FREE_KEYS
-from leandpo.runtime.settings import check_same_numbers as check_same_numbers, settings_of as settings_of
 from leandpo.runtime.unread_keys import choices_with, declared_keys, warn_of_unread
 
 

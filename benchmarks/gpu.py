@@ -26,8 +26,8 @@ from leandpo.batching import n_tokens
 from leandpo.devices import count_gpus, name_of
 from leandpo.errors import UserError
 from leandpo.examples import Example
+from leandpo.model.classes import skeleton
 from leandpo.model.flops import Flops, peak_rate
-from leandpo.model.loading import skeleton
 from leandpo.model.precision import Precision
 from leandpo.model.weights import Source
 from leandpo.runtime.checks import check_config

@@ -14,8 +14,9 @@ from torch import Tensor
 import train
 from leandpo.evaluation.intervals import estimate, with_margin
 from leandpo.examples import Example
+from leandpo.losses import Columns
 from leandpo.runtime.job import Job
-from trainers import BasicTrainer, Columns
+from trainers import BasicTrainer
 
 COMMON = ["model=distilgpt2", "datasets=[hh]", "batch_size=16", "gradient_accumulation_steps=2", "optimizer=AdamW"]
 COMMON += ["warmup_steps=5", "lr_schedule=linear", "n_workers=1", "sample_during_eval=false", "wandb.enabled=false"]

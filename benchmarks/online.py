@@ -31,7 +31,7 @@ from leandpo.devices import peak_memory
 from leandpo.errors import UserError
 from leandpo.evaluation.policies import Policy
 from leandpo.model.weights import Source, tokenizer_for
-from utils import get_local_dir
+from leandpo.runtime.folders import get_local_dir
 
 N_PROMPTS, N_SAMPLES, NEW_TOKENS, BETA = 8, 4, 64, 0.05
 TRL_PARTS = 2  # without checkpointing, all its 32 rows at once take over 12 GB

@@ -5,8 +5,6 @@ import signal
 import sys
 from contextlib import suppress
 
-from leandpo import compat as compat
-
 # A script's imports take seconds, and a Ctrl-C in them would print their whole stack. `one_line_errors` undoes this.
 _SCRIPTS = ("train.py", "eval.py", "make_pairs.py", "preview.py", "merge.py", "report.py", "repeat.py")
 _HOMES = (os.path.dirname(__path__[0]), os.path.join(__path__[0], "app"))

@@ -30,7 +30,7 @@ class Scorer(nn.Module):
     def __init__(self, model: PreTrainedModel, device: torch.device, compute_dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.device, self.compute_dtype = model, device, compute_dtype
-        self.body_name, self.plain_attention = body_name(model), model.config.get_text_config()._attn_implementation
+        self.body_name = body_name(model)
         self.packed = False  # until the probe has passed
 
     def forward(

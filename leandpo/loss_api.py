@@ -40,11 +40,6 @@ class Responses:
     hidden: Tensor | None = None  # [B, T, d], if the loss needs it: the policy's last hidden state at each token
     hidden_before: Tensor | None = None  # [B, T, d] the state one position earlier, which predicts the token
 
-    def __post_init__(self) -> None:
-        for name in ("token_columns", "frozen_logps"):
-            if not vars(self)[name]:  # forks loop over vars() and expect tensors. The class's default is still read
-                del vars(self)[name]
-
     @property
     def length(self) -> Tensor:
         return self.mask.sum(-1)

@@ -99,10 +99,5 @@ def turn_markers(template: ChatTemplate) -> list[str]:
     return sorted({*stop_tokens(template), *(token for token in markers if "think" not in token.lower())})
 
 
-def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
-    """The token that ends a reply in words, and the text that the template puts after it."""
-    return ending_of_text(ChatTemplate(tokenizer))[1:]
-
-
 def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return cast(list[int], tokenizer.convert_tokens_to_ids(stop_tokens(ChatTemplate(tokenizer))))

@@ -19,11 +19,11 @@ from test_forward import probed_scorer, random_examples
 from test_resume import FSDP, TP, assert_identical, cut_back
 from transformers import BitsAndBytesConfig
 
-import merge
 import trainers
 from leandpo.errors import UserError
-from leandpo.model import adapters, loading
+from leandpo.model import adapters, loading, quantization
 from leandpo.parallel import local
+from leandpo.runtime import merging
 
 LN2 = math.log(2)
 
@@ -80,7 +80,7 @@ def test_dpo_from_an_sft_adapter_equals_a_plain_peft_loop(adapter, architecture,
     assert not (dpo.folder / "LATEST" / "policy.pt").exists()
 
     assert_same_run(run(*settings, "live_reference=true", "trainer=FSDPTrainer"), dpo, before)
-    merge.merge(str(dpo.folder / "LATEST"), tmp_path / "merged", None, torch.float32, False)
+    merging.merge(str(dpo.folder / "LATEST"), tmp_path / "merged", None, torch.float32, False)
     merged = summed_logps(plain_model(tmp_path / "merged"), data.eval).mean().item()
     assert merged == pytest.approx(dpo.series("logps_eval/chosen")[-1], rel=1e-5)
 
@@ -154,7 +154,7 @@ def test_an_adapter_remembers_the_archive_under_it(run, tiny):
 
 def test_dbrx_dequantises_each_stack_of_experts_once(tiny, monkeypatch):
     scorer = probed_scorer(tiny("dbrx"))
-    adapters.quantize(scorer.model.requires_grad_(False).transformer.blocks[0], torch.float32)
+    quantization.quantize(scorer.model.requires_grad_(False).transformer.blocks[0], torch.float32)
     shapes, dequantize = [], functional.dequantize_4bit
     monkeypatch.setattr(
         functional, "dequantize_4bit", lambda w, state: shapes.append(state.shape) or dequantize(w, state)
@@ -170,7 +170,7 @@ def test_trained_embeddings_are_float32_and_pass_to_the_next_stage(run, tiny, tm
     head, name = helpers.weights_in(tiny())["lm_head.weight"], "base_model.model.lm_head.weight"
     assert (sft.weights()[name] != head.bfloat16()).float().mean() > 0.99
     assert torch.equal(dpo.weights()[name], sft.weights()[name])
-    merge.merge(str(dpo.folder / "LATEST"), tmp_path / "merged", str(tiny()), torch.float32, False)
+    merging.merge(str(dpo.folder / "LATEST"), tmp_path / "merged", str(tiny()), torch.float32, False)
     assert torch.equal(helpers.weights_in(tmp_path / "merged")["lm_head.weight"], sft.weights()[name])
 
 

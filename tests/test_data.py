@@ -31,7 +31,7 @@ from data_helpers import (
 import leandpo.data.prepared
 import leandpo.data.records
 import preference_datasets
-from leandpo.data.readers import MAX_ROW_CHARS
+from leandpo.data.rows import MAX_ROW_CHARS
 from leandpo.errors import UserError
 
 

@@ -18,13 +18,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 import eval as eval_script
 import make_pairs
-import report
 from leandpo.data.prompts import Prompt
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
-from leandpo.evaluation import groups, intervals, judge, policies, rewards, tables
+from leandpo.evaluation import groups, intervals, judge, policies, report_command, rewards, tables
 from leandpo.evaluation.memo import FILE_NAME, Memo
-from leandpo.model import adapters
+from leandpo.model import adapters, quantization
 from leandpo.model.weights import Source
 from leandpo.runtime import command
 
@@ -161,7 +160,7 @@ def test_the_kl_of_a_checkpoint_equals_the_plain_forward(settings, run, tiny):
         adapters.merge_adapter(reference, folder / "LATEST")
         policy, reference = reference, plain_model(tiny())
         for block in reference.requires_grad_(False).model.layers:
-            adapters.quantize(block, torch.float32)
+            quantization.quantize(block, torch.float32)
     else:
         policy = AutoModelForCausalLM.from_pretrained(folder / "LATEST")
     for line in samples_of(folder, temperature=0.0):
@@ -411,7 +410,7 @@ def test_a_sweep_is_evaluated_and_reported_with_its_seeds_averaged(run, reward_m
     for beta, seed in [(10, 0), (10, 1), (5, 0), (5, 1)]:
         run(f"loss.beta={beta}", f"seed={seed}", "lr=1e-3", f"local_run_dir='{sweep}/loss.beta={beta},seed={seed}'")
     evaluate(sweep, f"reward_model={reward_model}", "include_start=true")
-    report.report([str(sweep)], tmp_path / "report", None, {"dpo": "$\\bad{"})
+    report_command.report([str(sweep)], tmp_path / "report", None, {"dpo": "$\\bad{"})
 
     heading, _, start, five, ten = (tmp_path / "report/results.md").read_text().splitlines()[:5]
     kls = torch.tensor([[line["kl"] for line in samples_of(folder)] for folder in sweep.glob("loss.beta=10*")])
@@ -428,7 +427,7 @@ def test_a_sweep_is_evaluated_and_reported_with_its_seeds_averaged(run, reward_m
     assert compose([command.quoted(f"run={one}")], "eval").run == str(one)
     evaluate(one, "last_only=true")
     with pytest.raises(UserError, match="evaluated with another reward_model"):
-        report.report([str(sweep)], tmp_path / "report", None, {})
+        report_command.report([str(sweep)], tmp_path / "report", None, {})
 
 
 def test_labels_name_what_differs_and_stay_text_in_tables():

@@ -10,13 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig
 
-from leandpo import attention, head, probe
+from leandpo import attention, devices, head, probe
 from leandpo.architecture import find_blocks
 from leandpo.batching import Schedule, n_tokens, split_batch
 from leandpo.examples import Example
 from leandpo.logprobs import Scorer
+from leandpo.model.classes import skeleton
 from leandpo.model.flops import Flops
-from leandpo.model.loading import load_model, recompute_in_backward, skeleton
+from leandpo.model.loading import load_model, recompute_in_backward
 from leandpo.model.weights import Source
 from leandpo.packing import by_response
 
@@ -56,7 +57,7 @@ def assert_equals_plain_forward(scorer, folder, examples, tolerance=1e-4):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_logps_and_gradients_equal_the_plain_forward(architecture, tiny, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_TOKENS, "cpu", 16)
+    monkeypatch.setitem(devices.CHUNK_TOKENS, "cpu", 16)
     scorer = probed_scorer(tiny(architecture))
     assert scorer.packed == (architecture not in CANNOT_BE_PACKED)
     assert_equals_plain_forward(scorer, tiny(architecture), random_examples(0))
@@ -107,7 +108,7 @@ def test_a_cpu_attends_in_float32_and_rounds_once(cap):
 def test_the_probe_notices_logits_that_the_head_does_not_explain(dtype, tiny):
     scorer = probed_scorer(tiny(), dtype)
     assert scorer.packed
-    scorer.model.config._attn_implementation = scorer.plain_attention
+    scorer.model.config._attn_implementation = "sdpa"
     scorer.model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 0.9)
     assert "logits differ" in scorer.probe(max_length=64)
 
@@ -161,7 +162,7 @@ class Operations(TorchDispatchMode):
 
 
 def test_no_tensor_spans_the_vocabulary_or_the_row_twice(tiny, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_TOKENS, "cpu", 16)
+    monkeypatch.setitem(devices.CHUNK_TOKENS, "cpu", 16)
     scorer, examples = probed_scorer(tiny()), random_examples(0, count=40)
     config = scorer.model.config
     row = sum(n_tokens(example) - 2 for example in examples)  # each prompt once, no padding, no last tokens
@@ -200,7 +201,7 @@ def test_half_precision_operands_fit_the_gpu_operators():
     """Shapes and dtypes only: meta tensors go through the operators' own checks."""
     hidden, weight = (torch.empty(n, 64, dtype=torch.bfloat16, device="meta", requires_grad=True) for n in (40, 100))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(head.CHUNK_TOKENS, "meta", 16)
+        patch.setitem(devices.CHUNK_TOKENS, "meta", 16)
         logps = head.token_logps(head.Logits(hidden, weight), torch.empty(40, dtype=torch.long, device="meta"))
         logps.sum().backward()
     assert (logps.dtype, hidden.grad.dtype, weight.grad.dtype) == (torch.float32, torch.bfloat16, torch.bfloat16)

@@ -25,6 +25,7 @@ from leandpo.architecture import find_blocks
 from leandpo.errors import UserError
 from leandpo.model import flops, fsdp, precision_check
 from leandpo.optimizers import FusedRMSprop, build_optimizer
+from leandpo.packing import by_response
 from leandpo.runtime import job, launch, metrics
 
 MIXED = "model.fsdp_policy_mp=bfloat16"
@@ -80,7 +81,7 @@ def test_rotary_angles_and_the_probe_never_use_tf32(tiny, monkeypatch, tf32_on):
     monkeypatch.setattr(F, "linear", partial(watched, "linear", F.linear))
     scorer([trainers.Example([1], [[2, 3]])])
     assert seen == {"cos": False, "linear": True}
-    scorer.model.config._attn_implementation = scorer.plain_attention
+    scorer.model.config._attn_implementation = "sdpa"
     scorer.probe(max_length=64)
     assert seen == {"cos": False, "linear": False} and torch.backends.cuda.matmul.allow_tf32
 
@@ -293,7 +294,7 @@ def test_the_checks_figures_are_those_of_the_plain_float32_gradient(arguments, t
     for example in examples:
         chosen, rejected = (plain_logps(plain, example.prompt, response).sum() for response in example.responses)
         (chosen - rejected).backward()
-    chosen, rejected = trainers.by_response(mixed(examples)[0], examples)
+    chosen, rejected = by_response(mixed(examples)[0], examples)
     (chosen - rejected).sum().backward()
     rounded, exact = (torch.cat([each.grad.flatten() for each in model.parameters()]) for model in (mixed, plain))
     expected = [F.cosine_similarity(rounded, exact, dim=0).item(), (rounded.norm() / exact.norm()).item()]

@@ -17,10 +17,9 @@ from test_evaluation import evaluate, pairs_from, save_classifier, write_rows
 from test_released import RECORD, stored  # noqa: F401
 from test_resume import assert_identical, cut_back
 
-import report
 from leandpo import code_identity, losses
 from leandpo.errors import UserError
-from leandpo.evaluation import frontier, memo, policies
+from leandpo.evaluation import frontier, memo, policies, report_command
 from leandpo.logprobs import Scorer
 from leandpo.model.weights import Source
 from leandpo.runtime import reference_cache
@@ -35,7 +34,7 @@ def merged(adapter, output, base=None, **options):
 
 
 def table_of(folders, output, **options):
-    report.report(list(map(str, folders)), output, None, {}, **options)
+    report_command.report(list(map(str, folders)), output, None, {}, **options)
     heading, _, *rows = [line for line in (output / "results.md").read_text().splitlines() if line.startswith("|")]
     rows = [row for row in rows if not row.startswith("| start")]
     return [dict(zip(heading[2:-2].split(" | "), row[2:-2].split(" | "), strict=True)) for row in rows]

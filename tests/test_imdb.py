@@ -14,8 +14,7 @@ from scripts import Script
 from test_evaluation import save_classifier
 
 from examples.imdb import optimum
-from leandpo.evaluation.groups import Estimate
-from leandpo.evaluation.intervals import Z
+from leandpo.evaluation.intervals import Estimate, Z
 from leandpo.evaluation.runs import read_lines
 
 # Two prompts with four responses each.

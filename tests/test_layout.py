@@ -15,8 +15,6 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, Run, compose
 
-from leandpo import compat
-
 # A file imports its own layer and those before it. "" is the files directly in leandpo/.
 LAYERS = ["", "data", "model", "runtime", "planning", "evaluation", "online", "top level"]
 TOP_LEVEL = {path.stem for path in ROOT.glob("*.py")}
@@ -40,7 +38,7 @@ def forbidden_imports(layer, source):
         first, second, *_ = [*name.split("."), ""]
         if first != "leandpo":
             return first in TOP_LEVEL
-        return second in compat.MOVED or (second in LAYERS and LAYERS.index(second) > LAYERS.index(layer))
+        return second in LAYERS and LAYERS.index(second) > LAYERS.index(layer)
 
     return list(filter(is_forbidden, imports_of(source)))
 
@@ -59,7 +57,6 @@ def test_a_file_imports_no_higher_layer_and_no_top_level_file():
     [
         "import utils",
         "from leandpo import model",
-        "from leandpo.models import skeleton",
         "def f(): import leandpo.runtime.job",
     ],
 )

@@ -14,9 +14,8 @@ from helpers import Run, plain_logps, plain_model
 from test_evaluation import evaluate, samples_of, write_rows
 from test_intervals import T_TABLE, standard_error
 
-import report
 from leandpo.errors import UserError
-from leandpo.evaluation import plots, tables
+from leandpo.evaluation import plots, report_command, tables
 from leandpo.evaluation.intervals import estimate
 from leandpo.runtime.by_example import FILE, read_by_example
 
@@ -59,7 +58,7 @@ def drawn(monkeypatch):
 def tables_of(*folders, **options):
     """Each table's rows by label."""
     output = folders[0].parent / "report"
-    report.report(list(map(str, folders)), output, None, {}, **options)
+    report_command.report(list(map(str, folders)), output, None, {}, **options)
     found = []
     for block in (output / "results.md").read_text().split("\n\n")[::2]:
         heading, _, *rows = (line[2:-2].split(" | ") for line in block.splitlines())

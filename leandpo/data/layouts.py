@@ -9,18 +9,18 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import compress
 from typing import Any
 
-from leandpo.data.conversations import CHAT_COLUMNS, Record as Record, as_chat, history, record, split_conversations
+from leandpo.data.conversations import CHAT_COLUMNS, Record, as_chat, history, record, split_conversations
 from leandpo.data.html_text import html_to_text
 from leandpo.data.messages import (
-    ASSISTANT as ASSISTANT,
-    Message as Message,
-    Text as Text,
+    ASSISTANT,
+    Message,
+    Text,
     as_turns,
     text,
-    transcript as transcript,
+    transcript,
 )
 from leandpo.data.rows import Row
-from leandpo.data.values import Skip as Skip, arguments, flag, from_json, number, optional, required, structured, word
+from leandpo.data.values import Skip, arguments, flag, from_json, number, optional, required, structured, word
 from leandpo.errors import UserError
 
 MAX_RESPONSES = 1000  # their pairs grow as the square

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from leandpo.data.bare_prompts import as_bare_prompts, with_responses as with_responses
+from leandpo.data.bare_prompts import as_bare_prompts, with_responses
 from leandpo.data.columns import Renaming
 from leandpo.data.conversations import Record, as_chat
 from leandpo.data.hold_out import prompt_hash, read_side

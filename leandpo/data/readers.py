@@ -16,7 +16,7 @@ import pyarrow
 import pyarrow.parquet
 
 from leandpo.data.csv_files import read_csv
-from leandpo.data.rows import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Place as Place, Row as Row, bounded_lines
+from leandpo.data.rows import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Place, Row, bounded_lines
 from leandpo.errors import UserError, printable
 
 DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|arrow)(\.gz)?$", re.IGNORECASE)

@@ -22,7 +22,6 @@ from leandpo.errors import UserError, whole_number
 from leandpo.stop_tokens import (
     adopt_stop_tokens,
     end_of_call,
-    end_of_turn as end_of_turn,
     ending_of_text,
     settings_in,
     stop_token_ids,

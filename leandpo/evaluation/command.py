@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 from leandpo.data.prompts import Prompt
 from leandpo.errors import UserError
 from leandpo.evaluation.frontier import Evaluator, Plan
-from leandpo.evaluation.held_out import held_out_prompts as held_out_prompts, prompts_in_datasets
+from leandpo.evaluation.held_out import held_out_prompts, prompts_in_datasets
 from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.options import check_options, explaining_failures
 from leandpo.evaluation.other_models import claim_output, model_options, open_model

@@ -19,11 +19,11 @@ from leandpo.evaluation.judge import Judge, Verdict
 from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.options import check_temperatures
 from leandpo.evaluation.other_models import open_model
-from leandpo.evaluation.policies import EDITS, Policy, TokenizedPrompt
+from leandpo.evaluation.policies import EDITS, Policy
+from leandpo.evaluation.questions import TokenizedPrompt
 from leandpo.evaluation.reward_function import reward_from, rewards_by_prompt
 from leandpo.evaluation.runs import (
     RESULTS,
-    SAMPLES_FOLDER as SAMPLES_FOLDER,
     Run,
     checkpoint_identity,
     find_one_run,

@@ -10,25 +10,24 @@ from typing import Any
 from leandpo.data.records import stable_hash
 from leandpo.errors import UserError
 from leandpo.evaluation.comparable import (
-    MUST_AGREE as MUST_AGREE,
     best_of,
     current_rows,
     measured_alike,
-    results_at as results_at,
+    results_at,
     say,
 )
 from leandpo.evaluation.curves import (
-    EVALUATED as EVALUATED,
-    JUDGED as JUDGED,
-    Curve as Curve,
+    EVALUATED,
+    JUDGED,
+    Curve,
     Points,
-    average as average,
-    has_win_rate as has_win_rate,
-    read_curves as read_curves,
+    average,
+    has_win_rate,
+    read_curves,
     win_rate_by_length,
     win_rate_by_temperature,
 )
-from leandpo.evaluation.intervals import Estimate as Estimate
+from leandpo.evaluation.intervals import Estimate
 from leandpo.evaluation.runs import Run, read_lines
 from leandpo.runtime.checkpoints import read_progress
 from leandpo.runtime.continuity import history_before

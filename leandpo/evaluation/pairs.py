@@ -12,7 +12,8 @@ from omegaconf import DictConfig
 from leandpo.data.layouts import known_columns
 from leandpo.data.prompts import Prompt
 from leandpo.evaluation.memo import Memo
-from leandpo.evaluation.policies import Policy, Sample, TokenizedPrompt
+from leandpo.evaluation.policies import Policy, Sample
+from leandpo.evaluation.questions import TokenizedPrompt
 from leandpo.evaluation.reward_function import Reward, RewardFunction, rewards_by_prompt
 
 PAIRINGS = ("all", "best_worst", "list")

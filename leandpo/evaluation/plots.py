@@ -12,7 +12,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from leandpo.errors import printable
-from leandpo.evaluation.groups import Curve, Estimate, Group
+from leandpo.evaluation.curves import Curve
+from leandpo.evaluation.groups import Group
+from leandpo.evaluation.intervals import Estimate
 
 WIDTH, HEIGHT = 3.3, 2.3  # inches, without the legend
 MOST_POINTS = 24

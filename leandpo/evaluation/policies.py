@@ -21,7 +21,7 @@ from leandpo.data.prompts import Prompt
 from leandpo.data.tokenization import Encoder, load_tokenizer
 from leandpo.errors import UserError
 from leandpo.evaluation.memo import Memo
-from leandpo.evaluation.questions import TokenizedPrompt as TokenizedPrompt, encode_prompts, text_of
+from leandpo.evaluation.questions import TokenizedPrompt, encode_prompts, text_of
 from leandpo.evaluation.workers import Task
 from leandpo.examples import Example
 from leandpo.head import vocab_terms

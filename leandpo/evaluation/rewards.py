@@ -16,7 +16,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 from leandpo.architecture import max_positions
 from leandpo.chat_template import ChatTemplate, TemplateFailure
-from leandpo.data.layouts import transcript
+from leandpo.data.messages import transcript
 from leandpo.data.prompts import Prompt
 from leandpo.data.records import stable_hash
 from leandpo.errors import UserError

@@ -7,7 +7,8 @@ from typing import Any
 
 from leandpo.errors import UserError, printable
 from leandpo.evaluation.comparable import say
-from leandpo.evaluation.groups import EVALUATED, JUDGED, Group
+from leandpo.evaluation.curves import EVALUATED, JUDGED
+from leandpo.evaluation.groups import Group
 from leandpo.evaluation.intervals import difference, with_margin
 
 COLUMNS = {  # the heading, and the digits after the point

@@ -22,7 +22,8 @@ from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.files import read_json
 from leandpo.logprobs import Scorer
-from leandpo.model.weights import ADAPTER_CONFIG, PEFT_PREFIX as PREFIX, Source, checkpoint_info
+from leandpo.model.checkpoint_info import ADAPTER_CONFIG, checkpoint_info
+from leandpo.model.weights import PEFT_PREFIX as PREFIX, Source
 from leandpo.parallel import local
 from leandpo.reference import Reference, ReferenceScores
 
@@ -206,9 +207,9 @@ class StartAdapters(Reference):
 
     forward_passes = 1
 
-    def __init__(self, policy: Scorer, weights: Iterable[Tensor], start: list[Tensor] | None = None) -> None:
+    def __init__(self, policy: Scorer, weights: Iterable[Tensor]) -> None:
         self.policy, self.weights = policy, list(weights)
-        self.start = start or [local(weight.detach()).clone() for weight in self.weights]
+        self.start = [local(weight.detach()).clone() for weight in self.weights]
 
     def score(self, examples: Sequence[Example], keep_logits: bool) -> ReferenceScores:
         with as_at_start(self.policy, self.weights, self.start):

@@ -19,12 +19,11 @@ from leandpo.data.tokenization import Tokenizer, load_tokenizer
 from leandpo.errors import UserError
 from leandpo.files import read_json
 from leandpo.model.checkpoint_info import (
-    ADAPTER_CONFIG as ADAPTER_CONFIG,
+    ADAPTER_CONFIG,
     BESIDE_THE_MODEL,
-    CHECKPOINT_INFO as CHECKPOINT_INFO,
+    CHECKPOINT_INFO,
     AdapterBase,
     check_whole,
-    checkpoint_info as checkpoint_info,
 )
 from leandpo.model.classes import names_fit, text_only_class
 from leandpo.stop_tokens import adopt_stop_tokens

@@ -6,7 +6,7 @@ These are methods so that a fork can override them. The work itself is done in l
 import gc
 import math
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -52,13 +52,12 @@ from leandpo.runtime.job import Job, describe_workers, join_workers
 from leandpo.runtime.metrics import Log
 from leandpo.runtime.reference_cache import ReferenceCache
 from leandpo.runtime.reference_pass import fill_cache
-from leandpo.runtime.released import ReleasedAttributes
 from leandpo.runtime.shared_sampling import sample_together
 from leandpo.sampling import room_after
 from leandpo.whole_batch import gather_responses
 
 
-class TrainerBase(ReleasedAttributes, ABC):
+class TrainerBase:
     policy: Scorer
     weights: dict[str, nn.Parameter]  # the policy's trained ones, by name
     peft_model: nn.Module | None  # the policy's wrapper, if it has adapters

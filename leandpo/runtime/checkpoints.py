@@ -40,8 +40,15 @@ from leandpo import checksums
 from leandpo.errors import UserError
 from leandpo.files import atomically, flush, follow_umask, is_failed_write, publish
 from leandpo.model import adapters, loading
-from leandpo.model.checkpoint_info import FINAL as FINAL, check_whole, step_folders as step_folders
-from leandpo.model.weights import ADAPTER_CONFIG, CHECKPOINT_INFO, Source, checkpoint_info
+from leandpo.model.checkpoint_info import (
+    ADAPTER_CONFIG,
+    CHECKPOINT_INFO,
+    FINAL,
+    check_whole,
+    checkpoint_info,
+    step_folders,
+)
+from leandpo.model.weights import Source
 from leandpo.parallel import gather, local, sharded_like
 from leandpo.runtime import safe_loading
 from leandpo.runtime.metrics import METRICS

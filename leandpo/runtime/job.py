@@ -19,9 +19,9 @@ from leandpo.batching import Schedule, is_online
 from leandpo.data.prepared import PreparedData
 from leandpo.errors import UserError
 from leandpo.model.adapters import adapter_identity
-from leandpo.model.checkpoint_info import BESIDE_THE_MODEL, check_whole
+from leandpo.model.checkpoint_info import BESIDE_THE_MODEL, check_whole, checkpoint_info
 from leandpo.model.precision import Precision
-from leandpo.model.weights import Source, check_base, checkpoint_info
+from leandpo.model.weights import Source, check_base
 from leandpo.parallel import World
 from leandpo.redaction import learn_secrets
 from leandpo.runtime import checkpoints, console, continuity, disk

@@ -29,7 +29,7 @@ from leandpo.errors import UserError
 from leandpo.files import explaining_file_errors
 from leandpo.redaction import learn_secrets
 from leandpo.runtime import console
-from leandpo.runtime.command import advising_on_a_stop, under_torchrun as under_torchrun
+from leandpo.runtime.command import advising_on_a_stop, under_torchrun
 from leandpo.runtime.job import Job
 from leandpo.runtime.signals import STOPPED, exit_with, running
 
@@ -215,9 +215,6 @@ def out_of_memory(kind: devices.Kind | None = None) -> str:
     helps = ", ".join(each for each in SAVES_MEMORY if each not in lacks)
     estimate = "" if "dry_run=true" in lacks else ". dry_run=true estimates what fits"
     return f"out of memory. These help, the cheapest first: {helps}{estimate}"
-
-
-OUT_OF_MEMORY = out_of_memory(devices.CPU)
 
 
 def _lost_a_worker(timeout: timedelta) -> UserError:

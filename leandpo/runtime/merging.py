@@ -11,9 +11,9 @@ from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
 from leandpo.files import follow_umask, writing_to
 from leandpo.model import adapters, reward_head, side_files
-from leandpo.model.checkpoint_info import AdapterBase
+from leandpo.model.checkpoint_info import ADAPTER_CONFIG, AdapterBase
 from leandpo.model.loading import load_model, skipped_weights
-from leandpo.model.weights import ADAPTER_CONFIG, check_base, find_weights, has_tokenizer
+from leandpo.model.weights import check_base, find_weights, has_tokenizer
 from leandpo.runtime import checkpoints, model_card
 
 
