@@ -26,6 +26,7 @@ from leandpo.errors import UserError, whole_number
 from leandpo.examples import DataKind
 from leandpo.files import CONFIG_FOLDER
 from leandpo.loss_api import Needs
+from leandpo.model.weights import length_of_run
 
 TextData = dict[str, dict[str, Any]]  # {prompt: {"responses", "pairs", "sft_target"}}
 
@@ -64,7 +65,7 @@ def prepare_data(
 ) -> PreparedData:
     """Tokenise `config.datasets`, or find them in the cache, and print the data report. `needs` are the loss's."""
     names = dataset_names(config.datasets)
-    encoder, extras = Encoder.of(config, tokenizer), Extras.of(config, needs)
+    encoder, extras = Encoder.of(config, tokenizer, length_of_run(config)), Extras.of(config, needs)
     n_eval_examples = whole_number("n_eval_examples", config.n_eval_examples, 0)
 
     downloads = str(cache_dir / "datasets")

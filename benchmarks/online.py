@@ -23,13 +23,13 @@ from benchmarks.harness import DEVICE, LR, compose, in_fresh_process, now, ratio
 from benchmarks.original import load
 from benchmarks.trl_online import our_run, trl, trl_rloo
 from benchmarks.workloads import SMALL_VOCABULARY, random_model
-from leandpo import sampling
 from leandpo.data.conversations import Record, as_chat
 from leandpo.data.prompts import read_prompts
 from leandpo.data.splits import find_splits
 from leandpo.devices import peak_memory
 from leandpo.errors import UserError
 from leandpo.evaluation.policies import Policy
+from leandpo.logprobs import Scorer
 from leandpo.model.weights import Source, tokenizer_for
 from leandpo.runtime.folders import get_local_dir
 
@@ -62,8 +62,8 @@ def our_sampler(model: str, tokenizer: Any) -> Callable[..., list[list[int]]]:
 
 def batched_generate(model: str, tokenizer: Any) -> Callable[..., list[list[int]]]:
     """One padded row per sample. It gets our random numbers, which also spares it torch.multinomial."""
-    plain = load(model).to(DEVICE)
-    return lambda prompts, draws: sampling.sample(plain, tokenizer, prompts, draws.shape[1], DEVICE, draws=draws)
+    plain = Scorer(load(model).to(DEVICE), DEVICE, torch.float32)  # which has not been told to pack
+    return lambda prompts, draws: [each.tokens for each in plain.draw_samples(tokenizer, prompts, draws)]
 
 
 def timed(sampler: Callable[..., list[list[int]]], prompts: list[list[int]]) -> tuple[float, list[list[int]]]:

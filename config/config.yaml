@@ -22,8 +22,10 @@ sources:
   ultrafeedback_binarized: {path: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs, test_split: test_prefs}
   orpo-dpo-mix-40k: {path: mlabonne/orpo-dpo-mix-40k}
   demo: {path: null} # built in: leandpo/demo/
-# Tokens in prompt + response. A longer example has its prompt cut to max_prompt_length (null: half), then its responses.
-max_length: 512
+# Tokens in prompt + response. null: nothing is cut, and an example past the model's positions or 4,096 is skipped.
+# With a number, a longer example has its prompt cut to max_prompt_length (null: half), and then its responses.
+# A chat's prompt is never cut: that example is skipped.
+max_length: null
 max_prompt_length: null
 # last: a conversation's last reply is scored. all: every assistant turn in SFT, and from where the two part in a pair.
 score_turns: last

@@ -14,11 +14,21 @@ from transformers.pytorch_utils import Conv1D
 from leandpo.errors import UserError
 
 NOT_TEXT = re.compile("vision|image|audio|vq|perceiver")  # in the key of a part's config
+MOST_TOKENS = 4096  # in an example, unless max_length is given
 
 
 def max_positions(config: PreTrainedConfig) -> int | None:
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # one longer example would rescale the positions of its whole micro-batch
+        return rope["original_max_position_embeddings"]
+    positions = getattr(config, "max_position_embeddings", None)
     return None if positions == -1 else positions  # which stands for no limit
+
+
+def length_limit(max_length: int | None, *configs: PreTrainedConfig) -> int:
+    """The most tokens in a prompt and its response, for a run with these models."""
+    return max_length or min([MOST_TOKENS, *filter(None, map(max_positions, configs))])
 
 
 def logit_scale_and_cap(config: PreTrainedConfig) -> tuple[float, float | None]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from leandpo.architecture import body_name, head_of, logit_scale_and_cap
+from leandpo.architecture import body_name, head_of, length_limit, logit_scale_and_cap
 from leandpo.attention import PACKED
 from leandpo.devices import multiplies_into_float32
 from leandpo.examples import Example
@@ -19,7 +19,7 @@ from leandpo.head import Logits, VocabTerm, token_logps, vocab_terms
 from leandpo.packing import Rows, packed_row, padded_rows
 from leandpo.parallel import unsharded
 from leandpo.probe import why_not_packed
-from leandpo.sampling import SAMPLING_TOKENS, draw_samples, room_after
+from leandpo.sampling import SAMPLING_TOKENS, draw_samples
 
 
 class Scorer(nn.Module):
@@ -95,16 +95,17 @@ class Scorer(nn.Module):
         self,
         tokenizer: PreTrainedTokenizerBase,
         prompts: Sequence[list[int]],
-        max_length: int,
+        max_length: int | None,
         *,
         max_new_tokens: int | None = None,  # in place of what `max_length` leaves
         temperature: float = 1.0,
         draws: Tensor | None = None,
         max_tokens: int = SAMPLING_TOKENS,
     ) -> list[list[int]]:
-        max_new_tokens = max_new_tokens or room_after(prompts, max_length, self.model.config)
-        draws = torch.rand(len(prompts), max_new_tokens, dtype=torch.float64) if draws is None else draws
-        drawn = draw_samples(self, tokenizer, prompts, draws[:, :max_new_tokens], temperature, max_tokens)
+        limit = None if max_new_tokens else length_limit(max_length, self.model.config)
+        n_new: Any = max_new_tokens or limit
+        draws = torch.rand(len(prompts), n_new, dtype=torch.float64) if draws is None else draws
+        drawn = draw_samples(self, tokenizer, prompts, draws[:, :n_new], temperature, max_tokens, max_length=limit)
         return [each.tokens for each in drawn]
 
     def use_packed_rows(self) -> None:

@@ -3,6 +3,7 @@
 Each token is found from one given number in [0, 1), so a sample does not depend on what else is drawn, or where.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from leandpo.architecture import attention_named, max_positions
 from leandpo.devices import WITHOUT_CUDNN, to_device
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from leandpo.logprobs import Scorer
 
 SAMPLING_TOKENS = 16384  # as in the configs
+SAMPLE_TOKENS = 512
 SHARED_AT_LEAST = 8  # samples in a row of the cache, if they fit
 ONE_TOKEN = Example([0], [[0]])
 
@@ -46,15 +48,9 @@ class Pace:
         """So many more of the given numbers are used, or no longer needed."""
 
 
-def longest_sample(prompt_length: int, max_length: int) -> int:
-    """With its prompt. A sample during training may fill `max_length`, and gets at least half of that."""
-    return max(max_length, prompt_length + max_length // 2)
-
-
-def room_after(prompts: Sequence[list[int]], max_length: int, config: PreTrainedConfig) -> int:
-    """The new tokens that a sample during training may have."""
-    width = max(map(len, prompts))
-    return min(longest_sample(width, max_length), max_positions(config) or 2 * max_length) - width
+def sample_length(longest_response: int, max_length: int) -> int:
+    """The new tokens that a sample may have by default. A shorter limit would measure where it was cut."""
+    return min(max(SAMPLE_TOKENS, longest_response), max_length - 1)
 
 
 @torch.no_grad()
@@ -67,20 +63,26 @@ def draw_samples(
     temperature: float = 1.0,
     max_tokens: int = SAMPLING_TOKENS,
     pace: Pace | None = None,
+    max_length: int | None = None,  # of a sample with its prompt. None: the model's positions
 ) -> list[Continuation]:
     """One for each of `prompts`, in which a prompt stands once for every sample that is wanted of it."""
-    pace, drawn = pace or Pace(), dict[int, Continuation]()
-    draws = draws.to(scorer.device)
-    for rows in within_budget(prompts, draws.shape[1], max_tokens, shares_rows=scorer.packed):
+    pace, drawn, draws = pace or Pace(), dict[int, Continuation](), draws.to(scorer.device)
+    positions, lengths = max_positions(scorer.model.config) or sys.maxsize, np.array(list(map(len, prompts)), int)
+    rooms = ((max_length or positions) - lengths).clip(1, draws.shape[1])
+    if not scorer.packed and lengths.max(initial=0) + rooms.max(initial=0) > positions:
+        max_tokens = 1  # one at a time, or a long prompt's padded row would run on past the model's positions
+    for rows in within_budget(prompts, rooms.max(initial=1), max_tokens, shares_rows=scorer.packed):
         indices = [index for row in rows for index in row]
-        own_draws = draws.index_select(0, to_device(indices, scorer.device))
+        own_draws = draws.index_select(0, to_device(indices, scorer.device))[:, : rooms[indices].max()]
+        pace.advance(len(indices) * draws.shape[1] - own_draws.numel())
         if scorer.packed:
             counts, distinct = list(map(len, rows)), [prompts[row[0]] for row in rows]
-            samples = _decode(scorer, stop_token_ids(tokenizer), distinct, counts, own_draws, temperature, pace)
+            stops = stop_token_ids(tokenizer)
+            samples = _decode(scorer, stops, distinct, counts, own_draws, rooms[indices], temperature, pace)
         else:
             with scorer.autocast():
                 own = [prompts[index] for index in indices]
-                samples = _generate(scorer.model, tokenizer, own, own_draws, temperature, pace)
+                samples = _generate(scorer.model, tokenizer, own, own_draws, rooms[indices], temperature, pace)
         drawn.update(zip(indices, samples, strict=True))
     while pace.anyone_needs_a_pass(False):
         scorer.logits([ONE_TOKEN])  # which gathers the same weights as any other pass
@@ -125,6 +127,7 @@ def _decode(
     prompts: list[list[int]],
     counts: list[int],
     draws: Tensor,
+    rooms: np.ndarray,  # [samples] the most new tokens of each
     temperature: float,
     pace: Pace,
 ) -> list[Continuation]:
@@ -152,7 +155,7 @@ def _decode(
             ids = np.array(tokens.tolist())  # the step's one wait for the device
             for index, token in zip(unfinished, ids.tolist(), strict=True):
                 samples[index].append(token)
-            goes_on = ~np.isin(ids, stops) & (step + 1 < n_steps)
+            goes_on = ~np.isin(ids, stops) & (step + 1 < rooms[unfinished])
             pace.advance(int(np.where(goes_on, 1, n_steps - step).sum()))
             if not goes_on.any():
                 break
@@ -170,6 +173,7 @@ def _generate(
     tokenizer: PreTrainedTokenizerBase,
     prompts: Sequence[list[int]],
     draws: Tensor,
+    rooms: np.ndarray,
     temperature: float,
     pace: Pace,
 ) -> list[Continuation]:
@@ -201,23 +205,7 @@ def _generate(
         )
     pace.advance(draws.numel())
     continuations = []
-    for tokens, of_tokens in zip(output[:, width:].tolist(), logps.tolist(), strict=True):
-        end = next((position + 1 for position, token in enumerate(tokens) if token in stops), len(tokens))
+    for tokens, of_tokens, room in zip(output[:, width:].tolist(), logps.tolist(), rooms, strict=True):
+        end = next((position + 1 for position, token in enumerate(tokens[:room]) if token in stops), room)
         continuations.append(Continuation(tokens[:end], sum(of_tokens[:end])))
     return continuations
-
-
-@torch.no_grad()
-def sample(
-    model: Any,
-    tokenizer: PreTrainedTokenizerBase,
-    prompts: Sequence[list[int]],
-    max_new_tokens: int,
-    device: torch.device,
-    temperature: float = 1.0,
-    draws: Tensor | None = None,
-) -> list[list[int]]:
-    """The same tokens from a plain transformers model, which is in no `Scorer`."""
-    draws = torch.rand(len(prompts), max_new_tokens, dtype=torch.float64) if draws is None else draws
-    samples = _generate(model, tokenizer, prompts, draws[:, :max_new_tokens].to(device), temperature, Pace())
-    return [each.tokens for each in samples]

@@ -17,7 +17,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from omegaconf import DictConfig
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
@@ -33,11 +32,10 @@ SLICED = "leandpo_sliced"
 Group = dist.ProcessGroup
 
 
-def check(config: DictConfig, skeleton: PreTrainedModel, n_workers: int) -> None:
-    size = config.trainer.cp_size
+def check(size: int, skeleton: PreTrainedModel, max_length: int, n_workers: int) -> None:
     if n_workers % size:
         raise UserError(f"trainer.cp_size={size} does not divide the {n_workers} worker(s): set n_workers")
-    for heads in check_packs(skeleton, config.max_length, SlicedScorer.packed_only_for):
+    for heads in check_packs(skeleton, max_length, SlicedScorer.packed_only_for):
         if heads % size:
             raise UserError(f"trainer.cp_size={size} does not divide the {heads} heads of {type(skeleton).__name__}")
 

@@ -202,7 +202,7 @@ def _stand_in_for_weights_and_peers() -> None:
         (dist, "broadcast_object_list", nothing),
         (dist, "barrier", nothing),
         (shared_sampling, "split_evenly", lambda lengths, *_: [list(range(len(lengths)))]),  # no peer draws any
-        (base, "room_after", lambda *_: 3),  # without values no sample would stop
+        (base, "sample_length", lambda *_: 3),  # without values no sample would stop
         (dist.ProcessGroup, "set_timeout", nothing),
         (parallel.World, "check_links", nothing),  # its thread would not see the fake device
     ]:

@@ -9,7 +9,7 @@ import torch
 
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.logprobs import Scorer
-from leandpo.sampling import Pace, sample, within_budget
+from leandpo.sampling import Pace, within_budget
 
 CPU = torch.device("cpu")
 
@@ -64,10 +64,20 @@ def test_samples_and_their_log_probabilities_are_the_plain_loops_under_any_budge
             assert [each.logp for each in drawn] == pytest.approx(logps, rel=1e-4)
 
 
-def test_a_plain_model_gives_the_same_tokens_as_its_scorer(tiny, tokenizer):
-    prompts, draws = some_requests(0)
-    expected = scorer_of(tiny()).sample(tokenizer, prompts, 64, max_new_tokens=9, draws=draws)
-    assert sample(helpers.plain_model(tiny()), tokenizer, prompts, 9, CPU, draws=draws) == expected
+@pytest.mark.parametrize(
+    "architecture, settings", [("llama", {}), ("lfm2", {}), ("gpt2", {"max_position_embeddings": 16})]
+)
+@pytest.mark.parametrize("packs", [True, False])
+def test_each_sample_has_the_room_that_its_own_prompt_leaves(architecture, settings, packs, tiny, tokenizer):
+    scorer, (prompts, draws) = scorer_of(tiny(architecture, **settings)), some_requests(0)
+    if not packs:
+        scorer = Scorer(helpers.plain_model(tiny(architecture, **settings)), CPU, torch.float32)
+    alone = [
+        scorer.sample(tokenizer, [prompt], None, max_new_tokens=min(9, 16 - len(prompt)), draws=own[None])[0]
+        for prompt, own in zip(prompts, draws, strict=True)
+    ]
+    assert scorer.sample(tokenizer, prompts, 16, draws=draws) == alone
+    assert max(len(prompt + tokens) for prompt, tokens in zip(prompts, alone, strict=True)) == 16
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])

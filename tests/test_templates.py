@@ -20,7 +20,8 @@ from leandpo.data import corrections, prepared
 from leandpo.data.splits import find_splits
 from leandpo.data.tokenization import Encoder, load_tokenizer
 from leandpo.errors import UserError
-from leandpo.sampling import Continuation, sample
+from leandpo.logprobs import Scorer
+from leandpo.sampling import Continuation
 from leandpo.stop_tokens import stop_token_ids
 from sweeps import templates
 from sweeps.templates import TOOLS, call
@@ -92,7 +93,7 @@ def test_sampling_stops_at_every_stop_token(real, tiny, stop):
     tokenizer, model = real("gptoss"), helpers.plain_model(tiny())
     wanted = tokenizer.convert_tokens_to_ids(stop)
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(wanted), 100))
-    assert sample(model, tokenizer, [[1, 2]], 5, torch.device("cpu")) == [[wanted]]
+    assert Scorer(model, torch.device("cpu"), torch.float32).sample(tokenizer, [[1, 2]], 7) == [[wanted]]
 
 
 def test_an_ordinary_token_in_a_configs_default_stops_nothing(tiny):
@@ -170,7 +171,7 @@ def test_an_argument_that_is_misspelt_or_no_variable_is_named(real, texts, capsy
         config = helpers.compose([])
         config.model.chat_template_kwargs = given
         with pytest.raises(UserError, match=message):
-            Encoder.of(config, real("qwen3"))
+            Encoder.of(config, real("qwen3"), 512)
 
 
 def test_evaluation_asks_with_the_runs_and_the_rows_arguments(tmp_path, tiny, run, monkeypatch):

@@ -5,6 +5,8 @@ defaults:
   - override /trainer: FSDPTrainer
 
 datasets: [hh]
+max_length: 512
+warmup_steps: 150
 batch_size: 64
 gradient_accumulation_steps: 2
 eval_batch_size: 32

@@ -108,6 +108,11 @@ class PreparedData:
     has_chats: bool = False  # whether the chat template wrote any example
     has_texts: bool = False  # whether any is plain text
 
+    @property
+    def longest_response(self) -> int:
+        """A list counts with all its responses."""
+        return int(max(side.lengths[:, 1:].max(initial=0) for side in (self.train, self.eval)))
+
     def watch(self) -> None:
         if self.entry:
             for name in MAPPED:
@@ -147,7 +152,7 @@ def prepare(
         [[split and (split.name, split.source, split.content) for split in splits] for splits in datasets],
         backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
         (tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens, encoder.adds_bos),
-        (encoder.stops, encoder.template_arguments),
+        (encoder.stops, encoder.template_arguments, encoder.cuts),
         [version(library) for library in LIBRARIES],
         (encoder.max_length, encoder.max_prompt_length, kind, list(columns), n_eval_examples > 0, extras),
         [path.read_bytes() for path in (caller, *(Path(__file__).parent / f"{name}.py" for name in DATA_MODULES))],
@@ -412,13 +417,14 @@ def truncated(
     example: Record, ids: list[list[int]], encoder: Encoder, split: Split, place: Place, report: Report
 ) -> list[list[int]]:
     """The example's prompt and responses, within the length limits."""
-    context, wholes = encoder.split(ids, is_chat=not isinstance(example.prompt, str))
+    is_chat = not isinstance(example.prompt, str)
+    context, wholes = encoder.split(ids, is_chat)
     for response, tokens in zip(example.responses, wholes, strict=True):
         if response in example.cut and len(tokens) > 1:
             tokens.pop()  # its EOS
     if wholes.count(wholes[0]) == len(wholes) > 1:
         raise Skip("identical after the chat template and tokenizer")
-    prompt, responses = encoder.truncate(context or encoder.start, wholes, split.source.keep_prompt_start)
+    prompt, responses = encoder.truncate(context or encoder.start, wholes, split.source.keep_prompt_start, is_chat)
     if responses.count(responses[0]) == len(responses) > 1:
         raise Skip("identical after truncation")
     if not example.prompt or not context:

@@ -101,7 +101,9 @@ class Encoder:
         max_length: int,
         max_prompt_length: int,
         template_arguments: Mapping[str, Any] | None = None,
+        cuts: bool = True,  # False: the user asked for no length, so an example that is too long is skipped
     ) -> None:
+        self.cuts = cuts
         self.tokenizer, self.max_length, self.max_prompt_length = tokenizer, max_length, max_prompt_length
         self.bos, self.eos, self.adds_bos = tokenizer.bos_token_id, tokenizer.eos_token_id, adds_bos(tokenizer)
         self.start = [self.eos if self.bos is None else self.bos]  # predicts the first token where there is no prompt
@@ -112,8 +114,8 @@ class Encoder:
         self.end_of_call = end_of_call(self.template, self.ending)
 
     @classmethod
-    def of(cls, config: DictConfig, tokenizer: Tokenizer) -> "Encoder":
-        max_length = whole_number("max_length", config.max_length, 2)
+    def of(cls, config: DictConfig, tokenizer: Tokenizer, max_length: int) -> "Encoder":
+        """`max_length` is the config's, or where that is null, the most that the run's models take."""
         max_prompt_length = max_length // 2 if config.max_prompt_length is None else config.max_prompt_length
         if whole_number("max_prompt_length", max_prompt_length, 1) >= max_length:
             raise UserError(f"max_prompt_length={max_prompt_length} must be below max_length={max_length}")
@@ -123,7 +125,7 @@ class Encoder:
         arguments: Any = OmegaConf.to_container(given, resolve=True) if given else {}
         if reserved := NOT_ARGUMENTS & arguments.keys():
             raise UserError(f"model.chat_template_kwargs.{min(reserved)} is no variable of a chat template: remove it")
-        return cls(tokenizer, max_length, max_prompt_length, arguments)
+        return cls(tokenizer, max_length, max_prompt_length, arguments, cuts=config.max_length is not None)
 
     def with_arguments(self, of_row: dict[str, Any]) -> "Encoder":
         encoder = copy(self)
@@ -215,12 +217,16 @@ class Encoder:
         return ids[0][:shared], [whole[shared:] for whole in wholes]
 
     def truncate(
-        self, prompt: list[int], responses: list[list[int]], keep_start: bool
+        self, prompt: list[int], responses: list[list[int]], keep_start: bool, is_chat: bool
     ) -> tuple[list[int], list[list[int]]]:
-        longest = max(map(len, responses))
-        if len(prompt) + longest > self.max_length and len(prompt) > self.max_prompt_length:
+        """A long prompt gives way first, and the responses keep all the room that it leaves."""
+        if len(prompt) + max(map(len, responses)) <= self.max_length:
+            return prompt, responses
+        if not self.cuts:
+            raise Skip(f"over {self.max_length:,} tokens (max_length would cut it, or allow more)")
+        if len(prompt) > self.max_prompt_length:
+            if is_chat:
+                raise Skip("too long for max_length, and a chat's prompt is never cut")
             from_start = self.max_prompt_length if keep_start else int(prompt[0] == self.bos)
             prompt = prompt[:from_start] + prompt[len(prompt) - self.max_prompt_length + from_start :]
-        if len(prompt) + longest > self.max_length:
-            responses = [response[: self.max_length - self.max_prompt_length] for response in responses]
-        return prompt, responses
+        return prompt, [response[: self.max_length - len(prompt)] for response in responses]

@@ -135,7 +135,7 @@ def _is_the_runs_data(datasets: list[Splits], run: Run, options: DictConfig) -> 
     }
     last = str(run.checkpoints[max(run.checkpoints)])
     tokenizer = load_tokenizer(last, trust_remote_code=options.model.trust_remote_code)
-    encoder = Encoder.of(config, tokenizer)
+    encoder = Encoder.of(config, tokenizer, config.max_length)
     as_read = [(train, test if config.n_eval_examples else None) for train, test in datasets]
     cache_dir = get_local_dir(options.local_dirs or config.local_dirs)
     if has_earlier_rules(config.run_info) and corrections_to(as_read, encoder):

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from leandpo import code_identity, devices, kv_cache, sampling
-from leandpo.architecture import max_positions
+from leandpo.architecture import length_limit, max_positions
 from leandpo.data.prompts import Prompt
 from leandpo.data.tokenization import Encoder, load_tokenizer
 from leandpo.errors import UserError
@@ -84,7 +84,7 @@ class Policy:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder.of(self.config, self.tokenizer)
+        return Encoder.of(self.config, self.tokenizer, length_limit(self.config.max_length, self.source.config()))
 
     def __getstate__(self) -> dict[str, Any]:
         """For a worker, which loads its own weights. A compiled chat template cannot be pickled."""

@@ -35,7 +35,7 @@ def encode_prompts(
             continue
         ids = encoder.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         whole, _ = encoder.split([ids, [*ids, encoder.eos]], is_chat=not isinstance(prompt.text, str))
-        tokens, _ = encoder.truncate(whole or encoder.start, [[encoder.eos] * max_new_tokens], prompt.keep_start)
+        tokens, _ = encoder.truncate(whole or encoder.start, [[encoder.eos] * max_new_tokens], prompt.keep_start, False)
         if len(tokens) + max_new_tokens > positions:
             room = f"a prompt of {len(tokens)} tokens, in a model of {positions} positions"
             raise UserError(f"max_new_tokens={max_new_tokens} does not fit after {room}")

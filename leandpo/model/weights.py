@@ -15,8 +15,9 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from leandpo import checksums
+from leandpo.architecture import length_limit
 from leandpo.data.tokenization import Tokenizer, load_tokenizer
-from leandpo.errors import UserError
+from leandpo.errors import UserError, whole_number
 from leandpo.files import read_json
 from leandpo.model.checkpoint_info import (
     ADAPTER_CONFIG,
@@ -154,6 +155,13 @@ def frozen_sources(model: DictConfig) -> dict[str, Source]:
         raise UserError("model.frozen takes a name for each model, as in +model.frozen.teacher=<a model>")
     given = {str(name): str(value) for name, value in named.items() if value is not None}
     return {name: _frozen_source(model, f"frozen.{name}", value) for name, value in given.items()}
+
+
+def length_of_run(config: DictConfig) -> int:
+    if config.max_length is not None:
+        return whole_number("max_length", config.max_length, 2)
+    sources = [policy_source(config.model), reference_source(config.model), *frozen_sources(config.model).values()]
+    return length_limit(None, *(source.config() for source in dict.fromkeys(sources)))
 
 
 def _frozen_source(model: DictConfig, key: str, given: str) -> Source:

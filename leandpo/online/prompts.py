@@ -27,6 +27,7 @@ from leandpo.evaluation.questions import TokenizedPrompt, encode_prompts
 from leandpo.evaluation.reward_function import Reward, RewardFunction, reward_from
 from leandpo.evaluation.rewards import RewardModel
 from leandpo.loss_api import Needs
+from leandpo.model.weights import length_of_run
 
 ASKED = "asked.jsonl"  # a line for each training prompt, then one for each that is evaluated on
 SAMPLER = ("leandpo.online.batches", "leandpo.sampling", "leandpo.kv_cache")
@@ -63,7 +64,7 @@ def check(config: DictConfig, needs: Needs, encoder: Encoder) -> None:
     if type(online.temperature) not in (int, float) or not 0 < online.temperature < np.inf:
         raise UserError("online.temperature must be a number above 0, or a prompt's samples would all be the same")
     needed = encoder.max_prompt_length + whole_number("online.max_new_tokens", online.max_new_tokens, 1)
-    if needed > config.max_length:
+    if needed > encoder.max_length:
         raise UserError(
             f"a prompt of max_prompt_length={encoder.max_prompt_length} and online.max_new_tokens="
             f"{online.max_new_tokens} need {needed} tokens: lower one, or raise max_length={config.max_length}"
@@ -89,7 +90,7 @@ def columns_of(prompt: Prompt, needs: Needs) -> dict[str, float]:
 
 
 def prepare_prompts(config: DictConfig, tokenizer: Tokenizer, needs: Needs, cache_dir: Path) -> PreparedData:
-    encoder, n_new = Encoder.of(config, tokenizer), config.online.max_new_tokens
+    encoder, n_new = Encoder.of(config, tokenizer, length_of_run(config)), config.online.max_new_tokens
     check(config, needs, encoder)
     n_eval = whole_number("n_eval_examples", config.n_eval_examples, 0)
     names = dataset_names(config.datasets)
@@ -105,8 +106,8 @@ def prepare_prompts(config: DictConfig, tokenizer: Tokenizer, needs: Needs, cach
 
     # A short run tokenises only the prompts that it will reach.
     ordered = in_order(training, config.seed) if config.shuffle else list(training.values())
-    train = encode_prompts(encoder, ordered, config.n_examples or len(ordered), n_new, config.max_length)
-    evaluated = encode_prompts(encoder, in_order(held_out), n_eval, n_new, config.max_length)
+    train = encode_prompts(encoder, ordered, config.n_examples or len(ordered), n_new, encoder.max_length)
+    evaluated = encode_prompts(encoder, in_order(held_out), n_eval, n_new, encoder.max_length)
     if not train:
         raise UserError(f"{', '.join(names)} has no training prompt")
     for question in train + evaluated:

@@ -17,7 +17,6 @@ from leandpo.devices import CHUNK_TOKENS
 from leandpo.errors import UserError
 from leandpo.model.flops import Flops
 from leandpo.planning.cards import Card
-from leandpo.sampling import longest_sample
 
 # The shares of a card's rated FLOPs and bandwidth that kernels reach, and the bytes a second to and from the host.
 FLOP_SHARE, BANDWIDTH_SHARE, HOST_RATE = 0.70, 0.85, 20e9
@@ -260,9 +259,11 @@ def left_by_malloc(shape: Shape, setup: Setup, row: Row) -> float:
     return 0.15e9 + shape.layers * per_block  # the first is left from loading
 
 
-def memory_in_evaluation(shape: Shape, setup: Setup, row: Row, prompt_length: int, max_length: int) -> dict[str, float]:
+def memory_in_evaluation(
+    shape: Shape, setup: Setup, row: Row, prompt_length: int, longest_sample: int
+) -> dict[str, float]:
     copies, held = Copies.of(shape, setup), resident(shape, setup) | {"gradients": 0.0}
-    n_cached = setup.n_samples * longest_sample(prompt_length, max_length)
+    n_cached = setup.n_samples * longest_sample
     cache = 2 * shape.layers * shape.key_width * setup.compute_size * n_cached / setup.tp_size
     sampling = cache + passing_through(shape, setup, setup.n_samples * prompt_length)
     return held | {

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 from omegaconf import DictConfig
-from transformers import PreTrainedModel
 
 from leandpo import devices
 from leandpo.architecture import cached_per_token
@@ -28,7 +27,7 @@ from leandpo.runtime import disk
 from leandpo.runtime.checks import Checked, trainer_class
 from leandpo.runtime.folders import make_folder
 from leandpo.runtime.opening import warning_of_warmup
-from leandpo.sampling import SAMPLING_TOKENS
+from leandpo.sampling import SAMPLING_TOKENS, sample_length
 
 N_BATCHES = 32  # that are looked at: of the heaviest for the memory, and at even ranks for the time
 # For what is not a tensor on a GPU: fragmentation, and the buffers of CUDA and NCCL.
@@ -54,7 +53,7 @@ def show_plan(config: DictConfig, checked: Checked, data: PreparedData, run_dir:
     n_workers = cards.count_planned_workers(config)
     card = cards.find_card(config, n_workers)
     setup = setup_of(config, checked, trainer_class(config).tp_size(config, n_workers), n_workers, card)
-    plan = Planner(config, data, checked.skeletons[checked.policy], card).plan(setup)
+    plan = Planner(config, data, checked, card).plan(setup)
     print(describe(plan, card, n_workers, run_dir or cache_dir))
     if warning := warning_of_warmup(config, plan.updates):
         print(warning)
@@ -68,8 +67,10 @@ def show_plan(config: DictConfig, checked: Checked, data: PreparedData, run_dir:
 
 
 class Planner:
-    def __init__(self, config: DictConfig, data: PreparedData, skeleton: PreTrainedModel, card: Card) -> None:
-        self.config, self.card, self.shape = config, card, Shape.of(skeleton)
+    def __init__(self, config: DictConfig, data: PreparedData, checked: Checked, card: Card) -> None:
+        self.config, self.card, self.shape = config, card, Shape.of(checked.skeletons[checked.policy])
+        self.max_length = checked.max_length
+        self.sample_length = sample_length(data.longest_response, checked.max_length)
         self.schedule = Schedule.of(config, len(data.train))
         lengths_of, batches = data.train.lengths_of, list(map(np.array, self.schedule))
         tokens = data.train.lengths.sum(1)
@@ -130,11 +131,9 @@ class Planner:
             moments[-1]["unused heap"] = is_cpu * estimates.left_by_malloc(shape, setup, row)
         for batch in self.evaluated:
             row = self.row(self.micro_batches(batch, setup, 1)[0], setup)
-            moments.append(
-                estimates.memory_in_evaluation(
-                    self.shape, setup, row, max(prompt for prompt, *_ in batch), self.config.max_length
-                )
-            )
+            prompt = max(prompt for prompt, *_ in batch)
+            longest = min(prompt + self.sample_length, self.max_length)
+            moments.append(estimates.memory_in_evaluation(shape, setup, row, prompt, longest))
         return max(moments, key=lambda parts: sum(parts.values())) | self.program
 
     def fits(self, setup: Setup) -> bool:

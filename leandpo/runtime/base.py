@@ -53,7 +53,7 @@ from leandpo.runtime.metrics import Log
 from leandpo.runtime.reference_cache import ReferenceCache
 from leandpo.runtime.reference_pass import fill_cache
 from leandpo.runtime.shared_sampling import sample_together
-from leandpo.sampling import room_after
+from leandpo.sampling import sample_length
 from leandpo.whole_batch import gather_responses
 
 
@@ -212,7 +212,7 @@ class TrainerBase:
         scorer = assembly.scorer_for(model, config, world, precision.compute)
         blocks = find_blocks(model, config.model.block_name if trainable else None)
         assembly.onto_workers(scorer, blocks, config, trainable, self.shard)
-        assembly.probe_on_workers(scorer, config.max_length, world)
+        assembly.probe_on_workers(scorer, job.max_length, world)
         self.pads_rows |= not scorer.packed
         if trainable and config.get("check_precision", True) and not job.checkpoint:
             check_precision(scorer, blocks, job.data.train, world)
@@ -320,9 +320,9 @@ class TrainerBase:
         tokenizer, size = self.job.tokenizer, self.config.eval_batch_size
         self.reseed()
         samples: list[list[int]] = []
+        n_new = sample_length(self.job.data.longest_response, self.job.max_length)
         for start in range(0, len(prompts), size):
             batch = prompts[start : start + size]
-            n_new = room_after(batch, self.config.max_length, scorer.model.config)
             draws = torch.rand(len(batch), 1, n_new, dtype=torch.float64)
             with blaming_the_model("set sample_during_eval=false, as this model's generate method fails"):
                 samples += [each.tokens for (each,) in sample_together(self, scorer, batch, draws)]

@@ -17,7 +17,15 @@ from leandpo.model import adapters, reward_head
 from leandpo.model.adapters import has_adapter, is_quantized
 from leandpo.model.classes import check_takes_text, no_new_tokens, skeleton
 from leandpo.model.precision import Precision, check_dtypes
-from leandpo.model.weights import Source, frozen_sources, policy_source, reference_source, tokenizer_for, vocabulary_of
+from leandpo.model.weights import (
+    Source,
+    frozen_sources,
+    length_of_run,
+    policy_source,
+    reference_source,
+    tokenizer_for,
+    vocabulary_of,
+)
 from leandpo.optimizers import DECAYS, step_on_stand_ins
 from leandpo.reference import moves
 from leandpo.runtime import command, routes
@@ -36,6 +44,7 @@ class Checked:
     tokenizer: PreTrainedTokenizerBase
     trains_new_tokens: bool
     code: Code
+    max_length: int
     frozen: dict[str, Source] = field(default_factory=dict)
 
 
@@ -128,12 +137,11 @@ def check_models(config: DictConfig, n_workers: int, more_code: tuple = ()) -> C
             "put its rewards in the data, as score_chosen and score_rejected"
         )
     routes.sample_only_where_it_works(config)
-    skeletons = {}
+    skeletons, max_length = {}, length_of_run(config)
     for source in dict.fromkeys(filter(None, [policy, reference, *frozen.values()])):
         skeletons[source] = check_model(config, source, is_policy=source == policy)
         trainer.check(config, skeletons[source], n_workers)
-        routes.check_model_takes_route(config, trainer, skeletons[source], n_workers)
-    routes.warn_of_rescaled_positions(config, skeletons[policy])
+        routes.check_model_takes_route(config, trainer, skeletons[source], max_length, n_workers)
     tokenizer = tokenizer_for(config.model)
     for key, other in {"reference": reference, **{f"frozen.{name}": frozen[name] for name in frozen}}.items():
         other_tokens = vocabulary_of(other) if other and other != policy else None
@@ -158,7 +166,7 @@ def check_models(config: DictConfig, n_workers: int, more_code: tuple = ()) -> C
     _check_new_tokens(skeletons[policy], policy, tokenizer)
     known_tokens = vocabulary_of(policy) if has_adapter(config) else None
     n_known = len(known_tokens) if known_tokens else policy.config().get_text_config().vocab_size
-    return Checked(needs, policy, reference, skeletons, tokenizer, len(tokenizer) > n_known, code, frozen)
+    return Checked(needs, policy, reference, skeletons, tokenizer, len(tokenizer) > n_known, code, max_length, frozen)
 
 
 def _check_new_tokens(model: PreTrainedModel, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -174,7 +182,7 @@ def check_model(config: DictConfig, source: Source, is_policy: bool) -> PreTrain
     """Returns the model's skeleton, for further checks."""
     model_config = source.config()
     positions = max_positions(model_config)
-    if positions and config.max_length > positions:
+    if positions and (config.max_length or 0) > positions:
         raise UserError(f"max_length={config.max_length} is above the {positions} positions of {source.base}")
     if getattr(model_config, "quantization_config", None):
         raise UserError(f"{source.base} is already quantised: name the plain model, with adapter=qlora if need be")

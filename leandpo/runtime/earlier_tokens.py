@@ -41,7 +41,7 @@ def data_of_run(
     with suppress(UserError):
         downloads, with_test = str(cache_dir / "datasets"), config.n_eval_examples > 0
         datasets = [find_splits(name, config.sources, downloads, with_test) for name in dataset_names(config.datasets)]
-        if corrections := corrections_to(datasets, Encoder.of(config, tokenizer)):
+        if corrections := corrections_to(datasets, Encoder.of(config, tokenizer, config.max_length)):
             cause = f"now {' and '.join(corrections)}"
 
     change = f"the data has other tokens than when {folder} began, as {cause}"

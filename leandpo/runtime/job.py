@@ -40,6 +40,7 @@ class Job:
     policy: Source  # the start weights
     reference: Source | None
     trains_new_tokens: bool  # whether the tokenizer has tokens that the base model was not trained with
+    max_length: int  # the config's, or where that is null, the most that the models take
     checkpoint: Path | None  # to resume from
     base_identity: dict[str, str | None] | None = None  # what a checkpoint records of the weights under its adapter
     frozen: dict[str, Source] = field(default_factory=dict)  # by their names in model.frozen
@@ -93,6 +94,7 @@ def make_job(config: DictConfig, checked: Checked, data: PreparedData, run_dir: 
         policy=policy,
         reference=reference,
         trains_new_tokens=checked.trains_new_tokens,
+        max_length=checked.max_length,
         checkpoint=checkpoint,
         base_identity=base_identity,
         frozen=checked.frozen,

@@ -44,25 +44,17 @@ def sample_only_where_it_works(config: DictConfig) -> None:
         config.sample_during_eval = False
 
 
-def warn_of_rescaled_positions(config: DictConfig, skeleton: PreTrainedModel) -> None:
-    rope = getattr(skeleton.config.get_text_config(), "rope_parameters", None) or {}
-    limit = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-    if limit and config.max_length > limit + 1 and config.get("micro_batch_tokens") != 1:  # a last token is not fed
-        print(
-            f"WARNING: one example above {limit} tokens makes {type(skeleton).__name__} rescale the positions of its "
-            "whole micro-batch, so the numbers depend on the sharding. With micro_batch_tokens=1 they do not."
-        )
-
-
-def check_model_takes_route(config: DictConfig, trainer: Any, skeleton: PreTrainedModel, n_workers: int) -> None:
+def check_model_takes_route(
+    config: DictConfig, trainer: Any, skeleton: PreTrainedModel, max_length: int, n_workers: int
+) -> None:
     """The imports are here so that a fork can delete those files."""
     if config.trainer.get("cp_size", 1) > 1:
         from leandpo import sequence_parallel
 
         if not trainer.SHARES_ROWS:
             raise UserError("trainer.cp_size needs trainer=FSDPTrainer")
-        sequence_parallel.check(config, skeleton, n_workers)
+        sequence_parallel.check(config.trainer.cp_size, skeleton, max_length, n_workers)
     elif has_fixed_shapes(config):
         from leandpo.packed_only import check_packs
 
-        check_packs(skeleton, config.max_length, "fixed_shapes")
+        check_packs(skeleton, max_length, "fixed_shapes")

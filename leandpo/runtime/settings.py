@@ -22,7 +22,7 @@ class Key:
 
 
 KEYS = {
-    "max_length": Key(int, minimum=2),
+    "max_length": Key(int, minimum=2, nullable=True),
     "seed": Key(int),
     "batch_size": Key(int, minimum=1),
     "n_epochs": Key(int, nullable=True),

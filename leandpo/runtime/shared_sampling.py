@@ -34,17 +34,17 @@ def sample_together(
 ) -> list[list[Continuation]]:
     """Each prompt's samples, from `draws` of [prompts, samples, most new tokens]. All workers have to call it alike."""
     world, max_tokens = trainer.world, trainer.config.get("sampling_tokens") or SAMPLING_TOKENS
-    _, n_samples, n_new = draws.shape
+    job, (_, n_samples, n_new) = trainer.job, draws.shape
     lengths = [len(prompt) + n_samples * n_new for prompt in prompts]
     own = split_evenly(lengths, world.dp_size * world.cp_size, 1, None)[world.mesh.get_local_rank("dp")]
     repeated, own_draws = [prompts[index] for index in own for _ in range(n_samples)], draws[own].flatten(0, 1)
-    longest = max(map(len, prompts)) + n_new
+    longest = min(max(map(len, prompts)) + n_new, job.max_length)
     cached_tokens = min(len(prompts) * n_samples * longest, max(max_tokens, longest))
 
     bar = progress_of("Sampling", "token", brief=True, total=own_draws.numel(), disable=not world.is_main)
     with bar, trainer.kept_whole(scorer, cached_tokens):
         pace = WorkerPace(bar, isinstance(scorer, FSDPModule))
-        drawn = scorer.draw_samples(trainer.job.tokenizer, repeated, own_draws, temperature, max_tokens, pace)
+        drawn = scorer.draw_samples(job.tokenizer, repeated, own_draws, temperature, max_tokens, pace, job.max_length)
     shares = gather({index: drawn[n * n_samples : (n + 1) * n_samples] for n, index in enumerate(own)})
     by_prompt = {index: samples for share in shares for index, samples in share.items()}
     return [by_prompt[index] for index in range(len(prompts))]
