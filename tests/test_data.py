@@ -610,7 +610,7 @@ def test_editing_the_data_code_starts_a_new_entry(tmp_path, load, monkeypatch):
 def test_the_key_covers_every_file_that_makes_tokens():
     folder = Path(leandpo.data.prepared.__file__).parent
     hashed = {(folder / f"{name}.py").resolve() for name in leandpo.data.prepared.DATA_MODULES}
-    others = {folder / f"{name}.py" for name in ("__init__", "preview", "corrections")}
+    others = {folder / f"{name}.py" for name in ("__init__", "preview")}
     assert hashed >= set(folder.glob("*.py")) - others | {folder.parent / "stop_tokens.py"}
 
 

@@ -125,3 +125,53 @@ def test_what_the_release_got_wrong_of_a_quantised_reference_is_not_reused(run, 
     run(*options, cut)
     printed = capsys.readouterr().out
     assert ": 20 examples computed" in printed and "Repeat the run" in printed
+
+
+# ---- A released run whose tokens are corrected today
+
+
+@pytest.fixture
+def chat_run(tmp_path, monkeypatch):
+    with tarfile.open(helpers.ROOT / "tests" / "released" / "6dd3ac1-chat.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_it_resumes_from_its_old_tokens_and_is_evaluated_and_repeated(chat_run, capsys):
+    start, unbroken = helpers.weights_in(Path("run/step-8")), helpers.Run(Path("unbroken"))
+    helpers.assert_same_run(helpers.run(ARGUMENTS), unbroken, start)
+    printed = capsys.readouterr().out
+    assert "keeps its old tokens" in printed and "date is fixed" in printed and "ends at the stop token" in printed
+    shutil.rmtree("run/LATEST")  # and once more, now that today's code has written to its folder
+    helpers.assert_same_run(helpers.run(ARGUMENTS), unbroken, start)
+    eval_script.evaluate(helpers.compose(["run=run", "max_new_tokens=2"], "eval"))
+    assert len(helpers.Run(Path("run")).read("eval.jsonl")) >= 3
+    assert "keeps its old tokens" in repeat("run", chat_run / "again").out
+    helpers.assert_same_run(helpers.Run(Path("again")), unbroken, start)
+
+
+@pytest.mark.parametrize("lose", [shutil.rmtree, lambda entry: (entry / "tokens.bin").write_bytes(bytes(4000))])
+def test_without_them_it_says_what_changed_and_its_advice_works(chat_run, lose):
+    lose(next(path for path in Path("cache/tokens").iterdir() if path.is_dir()))
+    with pytest.raises(UserError, match="date is fixed.*not in .*tokens. Choose a new local_run_dir") as error:
+        helpers.run(ARGUMENTS)
+    advice = [word.strip(",") for word in str(error.value).split() if word.startswith("model.")]
+    went_on = helpers.run([*ARGUMENTS[:-1], "local_run_dir=new", *advice])
+    assert len(advice) == 2 and went_on.series("loss/eval")[0] < 0.68  # it starts ahead of the same reference
+
+
+@pytest.mark.parametrize("text, cause", [(json.dumps(pair("Q", " a", " b")), "its files or the"), ("{", "valid JSON")])
+def test_it_keeps_them_whatever_the_cause(chat_run, capsys, text, cause):
+    Path("chats.jsonl").write_text(text + "\n" + text.replace("Q", "R"))
+    start = helpers.weights_in(Path("run/step-8"))
+    helpers.assert_same_run(helpers.run(ARGUMENTS), helpers.Run(Path("unbroken")), start)
+    assert re.search(f"{cause}.* keeps its old tokens", capsys.readouterr().out)
+
+
+def test_a_run_of_todays_rules_never_falls_back_to_old_tokens(chat_run):
+    arguments = [*ARGUMENTS[:-1], "local_run_dir=new"]
+    helpers.run(arguments)
+    Path("chats.jsonl").write_text(Path("chats.jsonl").read_text().replace("No", "Never"))
+    with pytest.raises(UserError, match="the data changed since"):
+        helpers.run(arguments)

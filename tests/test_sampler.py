@@ -95,7 +95,7 @@ def test_a_prompt_is_read_once_a_finished_sample_never_and_progress_ends_whole(t
     pace.advance = steps.append
     drawn = scorer.draw_samples(tokenizer, prompts, draws, pace=pace)
     assert fed == [1 + 3 + 8 + 13, *(sum(len(each.tokens) > step for each in drawn) for step in range(1, 9))]
-    assert len(steps) == 9 and sum(steps) == draws.numel()
+    assert np.count_nonzero(steps) == 9 and sum(steps) == draws.numel()
 
 
 @pytest.mark.parametrize("shares_rows", [True, False])

@@ -1,23 +1,16 @@
 """Current chat templates, from TRL: where a reply ends, their arguments and date, and what they drop."""
 
 import json
-import re
-import shutil
-import tarfile
 import time
-from pathlib import Path
 
 import helpers
 import pytest
 import torch
 from data_helpers import GPT2, SMOLLM, assistant, decoded, pair, prepare, pretrained, user, write_jsonl
-from released.freeze_chat import ARGUMENTS
-from test_run_folder import repeat
 from transformers import AutoTokenizer
 
 import eval as eval_script
-from leandpo.data import corrections, prepared
-from leandpo.data.splits import find_splits
+from leandpo.data import prepared
 from leandpo.data.tokenization import Encoder, load_tokenizer
 from leandpo.errors import UserError
 from leandpo.logprobs import Scorer
@@ -269,80 +262,3 @@ def test_long_rows_are_tokenised_a_few_at_a_time(tmp_path, monkeypatch):
     assert len(in_small_batches.train) == 64 and max(sizes) < 20_000
     monkeypatch.undo()
     assert list(in_small_batches.train) == list(prepare(tmp_path / "at once", rows, pretrained(GPT2)).train)
-
-
-# ---- A released run whose tokens are corrected today
-
-
-@pytest.fixture
-def chat_run(tmp_path, monkeypatch):
-    with tarfile.open(helpers.ROOT / "tests" / "released" / "6dd3ac1-chat.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
-
-
-def test_it_resumes_from_its_old_tokens_and_is_evaluated_and_repeated(chat_run, capsys):
-    start, unbroken = helpers.weights_in(Path("run/step-8")), helpers.Run(Path("unbroken"))
-    helpers.assert_same_run(helpers.run(ARGUMENTS), unbroken, start)
-    printed = capsys.readouterr().out
-    assert "keeps its old tokens" in printed and "date is fixed" in printed and "ends at the stop token" in printed
-    shutil.rmtree("run/LATEST")  # and once more, now that today's code has written to its folder
-    helpers.assert_same_run(helpers.run(ARGUMENTS), unbroken, start)
-    eval_script.evaluate(helpers.compose(["run=run", "max_new_tokens=2"], "eval"))
-    assert len(helpers.Run(Path("run")).read("eval.jsonl")) >= 3
-    assert "keeps its old tokens" in repeat("run", chat_run / "again").out
-    helpers.assert_same_run(helpers.Run(Path("again")), unbroken, start)
-
-
-CALL_AS_TEXT = {"from": "function_call", "value": json.dumps({"name": "f", "arguments": {}})}
-ARENA = {"prompt": '["Hi"]', "response_0": '["Yes"]', "response_1": '["No"]', "won": 1}
-
-
-@pytest.mark.parametrize(
-    "row, source, cause",
-    [
-        (SKY, {}, None),
-        (CALLS, {}, None),
-        (pair("Q", " function_call", " no"), {}, None),
-        (SKY | {"chat_template_kwargs": {"enable_thinking": False}}, {}, corrections.ARGUMENTS),
-        (SKY | {"chosen": "<|im_start|>"}, {}, corrections.MARKERS),
-        (SKY | {"chosen": CALL_AS_TEXT}, {}, corrections.CALLS),
-        (SKY | {"tools": [TOOLS[0]["function"]]}, {}, corrections.CALLS),
-        (SKY | {"initial_reason_steps": "1."}, {}, corrections.STEPS),
-        (SKY | {"prompt": [{"role": "user ", "content": "Hi"}]}, {}, corrections.ROLES),
-        (ARENA, {"columns": {"winner": "won"}}, corrections.TURNS),
-        (pair("\n\nHuman: Hi\n\nAssistant: ", "yes", "no"), {"chat": True}, corrections.TURNS),
-        ({"prompt": "Q", "responses": ["a"] * 1001, "scores": [0] * 1001}, {}, corrections.LIMITS),
-    ],
-)
-def test_each_correction_is_found_where_it_applies(real, tmp_path, row, source, cause):
-    path = write_jsonl(tmp_path / "rows.jsonl", [row])
-    splits = find_splits("mine", {"mine": {"path": str(path), **source}}, None, False)
-    assert corrections.corrections_to([splits], Encoder(real("qwen3"), 99, 50)) == ([cause] if cause else [])
-
-
-@pytest.mark.parametrize("lose", [shutil.rmtree, lambda entry: (entry / "tokens.bin").write_bytes(bytes(4000))])
-def test_without_them_it_says_what_changed_and_its_advice_works(chat_run, lose):
-    lose(next(path for path in Path("cache/tokens").iterdir() if path.is_dir()))
-    with pytest.raises(UserError, match="date is fixed.*not in .*tokens. Choose a new local_run_dir") as error:
-        helpers.run(ARGUMENTS)
-    advice = [word.strip(",") for word in str(error.value).split() if word.startswith("model.")]
-    went_on = helpers.run([*ARGUMENTS[:-1], "local_run_dir=new", *advice])
-    assert len(advice) == 2 and went_on.series("loss/eval")[0] < 0.68  # it starts ahead of the same reference
-
-
-@pytest.mark.parametrize("text, cause", [(json.dumps(pair("Q", " a", " b")), "its files or the"), ("{", "valid JSON")])
-def test_it_keeps_them_whatever_the_cause(chat_run, capsys, text, cause):
-    Path("chats.jsonl").write_text(text + "\n" + text.replace("Q", "R"))
-    start = helpers.weights_in(Path("run/step-8"))
-    helpers.assert_same_run(helpers.run(ARGUMENTS), helpers.Run(Path("unbroken")), start)
-    assert re.search(f"{cause}.* keeps its old tokens", capsys.readouterr().out)
-
-
-def test_a_run_of_todays_rules_never_falls_back_to_old_tokens(chat_run):
-    arguments = [*ARGUMENTS[:-1], "local_run_dir=new"]
-    helpers.run(arguments)
-    Path("chats.jsonl").write_text(Path("chats.jsonl").read_text().replace("No", "Never"))
-    with pytest.raises(UserError, match="the data changed since"):
-        helpers.run(arguments)

@@ -42,13 +42,13 @@ from leandpo.files import atomically, read_json, writing_to
 from leandpo.progress import progress_of
 
 DATA_MODULES = (
-    *sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - {"preview", "corrections"}),
+    *sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - {"preview"}),
     *("../chat_template", "../stop_tokens"),
 )
 MAPPED = ("tokens.bin", "train.npy", "eval.npy")
 PROMPTS = "prompts"
 FORMAT_VERSION = 1
-RULES_VERSION = 2  # of what tokens a row gets. corrections.py knows how each differs from the one before
+RULES_VERSION = 3  # of what tokens a row gets. A run of earlier rules goes on with the tokens that it stored
 BATCH_CHARACTERS = 500_000  # while it works, a tokenizer needs a few hundred bytes for each
 BATCHES_AHEAD = 2
 MANY_CUT = 0.1  # the share of examples with a truncated response that gets a warning

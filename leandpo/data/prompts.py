@@ -34,6 +34,11 @@ class Prompt:
     template_arguments: dict[str, Any] = field(default_factory=dict)
     row: Row = field(default_factory=dict, compare=False, repr=False)  # the data's columns, for a reward function
 
+    @property
+    def key(self) -> int:
+        """Tells prompts apart. Several may share an `id`, which only decides the side of the hold-out."""
+        return stable_hash(json.dumps([self.text, self.tools, self.template_arguments], sort_keys=True, default=str))
+
     def followed_by(self, response: str) -> str:
         """As one plain text."""
         return self.text + response if isinstance(self.text, str) else f"{transcript(self.text)}{ASSISTANT} {response}"

@@ -9,7 +9,6 @@ from typing import Any, get_args
 from omegaconf import DictConfig, OmegaConf
 
 from leandpo import checksums, losses
-from leandpo.data.corrections import corrections_to
 from leandpo.data.prepared import prepare
 from leandpo.data.prompts import HELD_OUT, Prompt, Splits, distinct_prompts, load_prompts, read_prompts, training_ids
 from leandpo.data.splits import dataset_names, dataset_options, find_splits
@@ -138,7 +137,7 @@ def _is_the_runs_data(datasets: list[Splits], run: Run, options: DictConfig) -> 
     encoder = Encoder.of(config, tokenizer, config.max_length)
     as_read = [(train, test if config.n_eval_examples else None) for train, test in datasets]
     cache_dir = get_local_dir(options.local_dirs or config.local_dirs)
-    if has_earlier_rules(config.run_info) and corrections_to(as_read, encoder):
+    if has_earlier_rules(config.run_info):
         is_known = False  # the same data may now give other tokens
     for kind in [built_in.data] if built_in and is_known else get_args(DataKind):
         with suppress(*([] if is_known else [UserError])), redirect_stdout(io.StringIO()):

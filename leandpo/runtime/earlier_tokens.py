@@ -9,10 +9,8 @@ import numpy as np
 from omegaconf import DictConfig, OmegaConf
 
 from leandpo import checksums
-from leandpo.data.corrections import corrections_to
 from leandpo.data.prepared import MAPPED, RULES_VERSION, Examples, PreparedData, digest_of
-from leandpo.data.splits import dataset_names, find_splits
-from leandpo.data.tokenization import Encoder, Tokenizer
+from leandpo.data.tokenization import Tokenizer
 from leandpo.errors import UserError
 from leandpo.files import read_json
 from leandpo.runtime import checkpoints
@@ -38,11 +36,6 @@ def data_of_run(
         cause = "its files or the rules for reading them have changed"
     except UserError as error:
         cause = f"it cannot be used today ({str(error).splitlines()[0]})"
-    with suppress(UserError):
-        downloads, with_test = str(cache_dir / "datasets"), config.n_eval_examples > 0
-        datasets = [find_splits(name, config.sources, downloads, with_test) for name in dataset_names(config.datasets)]
-        if corrections := corrections_to(datasets, Encoder.of(config, tokenizer, config.max_length)):
-            cause = f"now {' and '.join(corrections)}"
 
     change = f"the data has other tokens than when {folder} began, as {cause}"
     if cached := find_in_cache(fingerprint, cache_dir):
