@@ -19,10 +19,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 import eval as eval_script
 import make_pairs
 from leandpo.data.prompts import Prompt
-from leandpo.data.tokenization import load_tokenizer
+from leandpo.data.tokenization import Encoder, load_tokenizer
 from leandpo.errors import UserError
 from leandpo.evaluation import groups, intervals, judge, policies, report_command, rewards, tables
 from leandpo.evaluation.memo import FILE_NAME, Memo
+from leandpo.evaluation.questions import encode_prompts
 from leandpo.model import adapters, quantization
 from leandpo.model.weights import Source
 from leandpo.runtime import command
@@ -75,6 +76,27 @@ def finished(tmp_path_factory, tiny, pairs):
 def trained(finished, tmp_path):
     """A DPO run with checkpoints after 14 and 15 examples."""
     return Path(shutil.copytree(finished, tmp_path / "trained"))
+
+
+# ---- The room for a sample
+
+
+def test_by_default_a_prompt_is_treated_as_in_training_and_leaves_all_the_room_it_can(tiny, capsys):
+    def asked(max_length, cuts, rows, given=None, as_chat=False):
+        encoder = Encoder(load_tokenizer(str(tiny())), max_length, max_length // 2, cuts=cuts)
+        texts = [([{"role": "user", "content": " a" * n}] if as_chat else " a" * n, m) for n, m in rows]
+        prompts = [Prompt(0, text, " a" * m or None) for text, m in texts]
+        return [(len(each.tokens), each.room) for each in encode_prompts(encoder, prompts, 9, given, 2048)]
+
+    assert asked(2048, False, [(3, 5), (2000, 5)]) == [(3, 512), (2000, 48)]
+    assert asked(2048, False, [(3, 5), (3, 700), (2000, 60), (2000, 0), (1900, 0)]) == [(3, 701), (3, 701), (1900, 148)]
+    assert "2 prompts are skipped: no room" in capsys.readouterr().out
+    assert asked(100, True, [(80, 5), (80, 30), (3, 200)]) == [(80, 20), (50, 50), (3, 97)]
+    ((length, room),) = asked(100, True, [(60, 5), (60, 30)], as_chat=True)
+    assert length > 60 and length + room == 100
+    assert asked(100, True, [(80, 5)], 200) == [(50, 200)]
+    assert asked(100, True, [(60, 5)], 200, as_chat=True) == [(length, 200)]
+    assert asked(2048, False, [(1800, 5), (1900, 5)], 200) == [(1800, 200)]
 
 
 # ---- KL and sampling
