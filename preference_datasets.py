@@ -11,16 +11,14 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from leandpo.data.bare_prompts import with_template
 from leandpo.data.extras import Extras
 from leandpo.data.hold_out import read_side
 from leandpo.data.layouts import Record
 from leandpo.data.messages import ASSISTANT, transcript
 from leandpo.data.prepared import PreparedData, prepare
 from leandpo.data.records import Report, pool_scores, select
-from leandpo.data.splits import (
-    dataset_names,
-    find_splits,
-)
+from leandpo.data.splits import dataset_names, find_splits
 from leandpo.data.tokenization import Encoder, Tokenizer
 from leandpo.errors import UserError, whole_number
 from leandpo.examples import DataKind
@@ -70,6 +68,7 @@ def prepare_data(
 
     downloads = str(cache_dir / "datasets")
     datasets = [find_splits(name, config.sources, downloads, with_test=n_eval_examples > 0) for name in names]
+    datasets = with_template(datasets, encoder)
     columns = [column for column in columns if (kind, column) != ("unpaired", "label")]  # always there
     return prepare(datasets, encoder, kind, columns, n_eval_examples, cache_dir, Path(__file__), extras)
 

@@ -16,6 +16,7 @@ from preference_datasets import prepare_data
 ROOT = Path(__file__).parents[1]
 GPT2, PYTHIA, SMOLLM = "openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULTS = OmegaConf.load(ROOT / "config" / "config.yaml")
+DEFAULTS.model.name_or_path = GPT2  # only its 1,024 positions are read
 
 pretrained = cache(load_tokenizer)
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+from functools import partial
 
 import helpers
 import pytest
@@ -11,6 +12,9 @@ from transformers import AutoTokenizer
 
 import eval as eval_script
 from leandpo.data import prepared
+from leandpo.data.bare_prompts import with_template
+from leandpo.data.prompts import read_prompts
+from leandpo.data.splits import find_splits
 from leandpo.data.tokenization import Encoder, load_tokenizer
 from leandpo.errors import UserError
 from leandpo.logprobs import Scorer
@@ -233,19 +237,59 @@ def test_templated_text_and_inline_tags_stay_as_they_are(real, texts, capsys):
     assert "chat: true" not in capsys.readouterr().out
 
 
-def test_bare_questions_keep_their_tokens_and_the_report_points_to_chat(texts, capsys):
-    rows = [pair("Why?", "Because", "No")]
-    assert texts(rows, pretrained(SMOLLM)) == [["Why?", "Because<|im_end|>", "No<|im_end|>"]]
-    assert "chat: true): row 1" in capsys.readouterr().out
-    texts(rows, pretrained(SMOLLM), source={"chat": True})
-    texts(rows, pretrained(GPT2))
-    assert "chat: true" not in capsys.readouterr().out
+WHY = pair("Why?", "Because.", "No.")
+BARE = {
+    "a pair": [WHY],
+    "no question mark": [pair("Name a colour", "red", "seven")],
+    "some answers with a space": [WHY, pair("How?", " So.", " No.")],
+    "scored rows": [{"prompt": "Why?", "response": text, "score": len(text)} for text in ("Because.", "No.")],
+}
 
 
-@pytest.mark.parametrize("n_long, warns", [(1, False), (5, True)])
-def test_the_report_warns_when_many_responses_are_cut(texts, capsys, n_long, warns):
-    texts([pair("Q:", " yes" * (40 if n < n_long else 1), " no") for n in range(20)], pretrained(GPT2), max_length=16)
-    assert ("WARNING: max_length=16 cuts a response in 25%" in capsys.readouterr().out) == warns
+@pytest.mark.parametrize("kind", ["pairs", "chosen"])
+@pytest.mark.parametrize("case", BARE)
+def test_bare_questions_go_through_the_models_own_template(texts, capsys, case, kind):
+    read = partial(texts, BARE[case], kind=kind)
+    by_default = read(pretrained(SMOLLM))
+    assert "go through the model's chat template" in capsys.readouterr().out
+    assert by_default == read(pretrained(SMOLLM), source={"chat": True}) and "<|im_start|>user" in by_default[0][0]
+    for kept in (read(pretrained(SMOLLM), source={"chat": False}), read(pretrained(GPT2))):
+        assert kept[0][0] == BARE[case][0]["prompt"]
+    assert "chat template" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "prompt, start",
+    [
+        ("The sky is", " "),
+        ("Why?\n", ""),
+        ("A post. TL;DR:", ""),
+        ("2+2=", ""),
+        ("\n\nHuman: Why?\n\nAssistant:", ""),
+        ("[INST] Why? [/INST]", ""),
+        ("<|user|>Why?<|assistant|>So", ""),
+    ],
+)
+def test_text_with_its_own_markers_or_separators_stays(texts, prompt, start):
+    rows = [pair(prompt, f"{start}yes", f"{start}no")]
+    assert texts(rows, pretrained(SMOLLM)) == texts(rows, pretrained(SMOLLM), source={"chat": False})
+
+
+def test_a_templated_row_stays_among_bare_ones_and_a_bare_one_never_runs_on(texts, capsys):
+    templated = pair("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n", "yes", "no")
+    first, second = texts([WHY, templated], pretrained(SMOLLM))
+    assert first[0].endswith("Why?<|im_end|>\n<|im_start|>assistant\n") and second[0] == templated["prompt"]
+    assert len(texts([pair("The sky is", " blue", " red")] * 19 + [WHY], pretrained(SMOLLM))) == 19
+    assert "a bare question among plain texts (set chat: true or chat: false): row 20" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("others", [{}, {"answer": 1.5}, {"label": "B"}, {"answer": "So."}])
+def test_prompts_to_sample_from_go_through_the_template_on_both_sides(tmp_path, others):
+    write_jsonl(tmp_path / "data" / "train.jsonl", [{"prompt": "Why?", **others}])
+    write_jsonl(tmp_path / "data" / "test.jsonl", [{"prompt": "Say why:", **others}])
+    datasets = with_template([find_splits(str(tmp_path / "data"), {}, None, True)], Encoder(pretrained(SMOLLM), 8, 4))
+    sides = [prompt.text for held_out in (False, True) for prompt in read_prompts(datasets, held_out)]
+    assert sides == [[user("Why?")], [user("Say why:")]]
 
 
 def test_long_rows_are_tokenised_a_few_at_a_time(tmp_path, monkeypatch):

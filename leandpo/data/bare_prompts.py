@@ -1,24 +1,82 @@
-"""A file of bare prompts is no layout that could be trained on, so its rows get an empty response here."""
+"""Prompts that come bare: without the markers of a chat, or without any response."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from leandpo.data.columns import Renaming
-from leandpo.data.conversations import CHAT_COLUMNS
+from leandpo.data.conversations import CHAT_COLUMNS, Record, as_chat
 from leandpo.data.layouts import PROMPTS, RESPONSES, find_layout, known_columns
 from leandpo.data.messages import text
-from leandpo.data.records import Report, Split, named_rows
+from leandpo.data.records import Report, Split, Splits, named_rows, read_records
 from leandpo.data.rows import Place, Row, plain_name
+from leandpo.data.tokenization import Encoder
 from leandpo.data.values import Skip, optional
 from leandpo.errors import UserError
 
+ROWS_JUDGED = 2000
+BARE_SHARE = 0.25  # well above the share of continuations that begin inside a word
+MARKERS = re.compile(
+    r"<[|｜]\S+[|｜]>|\[/INST\]|<start_of_turn>|\n\nHuman:"  # any model's, anywhere
+    r"|(\n|### ?)(Assistant|ASSISTANT|Response|Answer|A):\s*$"  # the header of a reply
+)
+SEPARATORS = (":", "：", "=", ">", "→")  # at a prompt's end, as in "TL;DR:" and "2 + 2 ="
+
+
+def with_template(datasets: Sequence[Splits], encoder: Encoder) -> list[Splits]:
+    """Where `chat` is not given, a dataset of bare questions goes through the model's own chat template.
+
+    The start of its training split decides for both splits. A text that has markers of its own stays as it is.
+    """
+    decided = []
+    for train, test in datasets:
+        if train.source.chat is None and encoder.has_own_template:
+            plain = [record for record in _first_records(train) if _is_unmarked(record, encoder)]
+            if is_bare := sum(map(_runs_on, plain)) > BARE_SHARE * len(plain):
+                print(f"{train.name}: its bare prompts go through the model's chat template (chat: false keeps them)")
+            reform = partial(_reformed, encoder=encoder, is_bare=is_bare)
+            train, test = replace(train, reform=reform), test and replace(test, reform=reform)
+        decided.append((train, test))
+    return decided
+
+
+def _first_records(split: Split) -> list[Record]:
+    start = replace(split, rows=lambda: islice(split.rows(), ROWS_JUDGED))
+    for read in (with_responses, as_bare_prompts):
+        with suppress(UserError):  # whoever reads all the rows will say where
+            return [record for _, record in read_records(read(start) or start, [], Report(""))]
+    return []
+
+
+def _is_unmarked(record: Record, encoder: Encoder) -> bool:
+    prompt = record.prompt
+    if not (prompt and isinstance(prompt, str)):
+        return False
+    return not MARKERS.search(prompt) and not any(marker in prompt for marker in encoder.markers)
+
+
+def _runs_on(record: Record) -> bool:
+    """Whether nothing would stand between a plain prompt and an answer: one of its own, or one yet to be sampled."""
+    end, answers = str(record.prompt)[-1], [str(response) for response in record.responses if response] or ["?"]
+    return not end.isspace() and end not in SEPARATORS and any(re.match(r"[^\s,.;]", answer) for answer in answers)
+
+
+def _reformed(record: Record, encoder: Encoder, is_bare: bool) -> Record:
+    if not _is_unmarked(record, encoder):
+        return record
+    if not is_bare and str(record.prompt).endswith(("?", "？")) and _runs_on(record):
+        raise Skip("a bare question among plain texts (set chat: true or chat: false)")
+    return as_chat(record) if is_bare else record
+
 
 def with_responses(split: Split) -> Split:
-    """The split itself, if it has responses of its own."""
+    """The split itself, if it has responses. Prompts alone are no layout, so their rows get an empty response."""
     head, renaming = _head(split)
     others = [name for name in renaming.columns if name not in ("messages", "conversations")]
-    has_responses = find_layout(others if _ends_unanswered(head, renaming) else renaming.columns, split.source.chat)
+    has_responses = find_layout(others if _ends_unanswered(head, renaming) else renaming.columns, chat=False)
     return split if has_responses else as_bare_prompts(split) or split
 
 
@@ -28,7 +86,7 @@ def as_bare_prompts(split: Split) -> Split | None:
     asking = [name for name in PROMPTS if name in renaming.columns]
     if not asking or {"chosen", "rejected"} <= set(renaming.columns):
         return None
-    unread = known_columns() & set(renaming.columns) - {*PROMPTS, *CHAT_COLUMNS}
+    unread = known_columns() - {*PROMPTS, *CHAT_COLUMNS}
     columns = {plain_name(new): old for new, old in split.source.columns.items()} | dict.fromkeys(unread)
     if asking[0] in RESPONSES and not _ends_unanswered(head, renaming):  # a conversation that ends with its response
         return replace(split, source=replace(split.source, columns=columns))

@@ -30,7 +30,7 @@ from leandpo.data.dropped_text import lost_from_replies
 from leandpo.data.extras import NO_EXTRAS, Details, Extras, packed, unpacked, without_unscored_end
 from leandpo.data.hold_out import hold_out_limit, keeping_held_out, noting_prompts, prompt_hash, shuffled
 from leandpo.data.messages import as_turns
-from leandpo.data.prompts import Prompt, add_prompts, in_order, save_prompts
+from leandpo.data.prompts import IN_TRAINING, Prompt, add_prompts, in_order, save_prompts
 from leandpo.data.records import Records, Report, Split, pool_scores, read_records, select, stable_hash
 from leandpo.data.rows import Place
 from leandpo.data.tokenization import Encoder, Tokenizer
@@ -51,7 +51,6 @@ FORMAT_VERSION = 1
 RULES_VERSION = 3  # of what tokens a row gets. A run of earlier rules goes on with the tokens that it stored
 BATCH_CHARACTERS = 500_000  # while it works, a tokenizer needs a few hundred bytes for each
 BATCHES_AHEAD = 2
-MANY_CUT = 0.1  # the share of examples with a truncated response that gets a warning
 LIBRARIES = ("transformers", "tokenizers", "beautifulsoup4")
 
 Rendered = tuple[Place, Record, int, list[str]]  # an example, its prompt's hash and the texts to tokenise
@@ -218,27 +217,23 @@ def build(
     held_prompts = []
     for train, *test in parts:
         limit = train.limit if hold_out else 0
-        held_prompts.append(test[0].prompts if test else train.prompts[train.prompts < limit])
+        held_prompts.append(
+            np.setdiff1d(test[0].prompts, train.prompts) if test else train.prompts[train.prompts < limit]
+        )
     train_tables, eval_tables, report = [], [], []
     for index, (train, *test) in enumerate(parts):
         hashes, others = train.examples["prompt_hash"], held_prompts[:index] + held_prompts[index + 1 :]
         held_here = np.isin(hashes, held_prompts[index])
         held_elsewhere = np.isin(hashes, np.concatenate(others) if others else [])
-        if test:  # a dataset's own splits are respected, and an overlap is only reported
-            note_all(train, held_here & ~held_elsewhere, "used, though the test split has the same prompt")
-            held_here[:] = False
         note_all(train, held_elsewhere & ~held_here, "skipped, another dataset holds out its prompt")
         train_tables.append(train.examples[~held_here & ~held_elsewhere])
-        eval_tables.append(test[0].examples if test else train.examples[held_here])
+        evaluated = test[0] if test else train
+        is_held = np.isin(evaluated.examples["prompt_hash"], held_prompts[index])
+        eval_tables.append(evaluated.examples[is_held])
         report += describe(train.report, f"{len(train_tables[-1]):,} examples used, {held_here.sum():,} held out")
-        n_cut, n_examples = train.report.counts["truncated in a response"], len(train.examples)
-        if n_cut > MANY_CUT * n_examples:
-            report.append(
-                f"WARNING: max_length={encoder.max_length} cuts a response in {n_cut / n_examples:.0%} of these "
-                "examples, and such a response does not learn to stop. Raise max_length."
-            )
-        for part in test:
-            report += describe(part.report, f"{len(part.examples):,} examples held out")
+        if test:
+            note_all(evaluated, ~is_held, IN_TRAINING)
+            report += describe(evaluated.report, f"{is_held.sum():,} examples held out")
         if not len(train_tables[-1]):
             reasons = "; ".join(train.report.notes()) or "all are held out"
             if "no other response" in reasons:
@@ -406,11 +401,8 @@ def remarks(example: Record, texts: list[str], encoder: Encoder) -> Iterator[str
         for name in encoder.template_arguments:
             if not re.search(rf"\b{re.escape(name)}\b", str(encoder.tokenizer.chat_template)):
                 yield f"used, though the chat template does not read the argument {name:.40}"
-    elif start := example.prompt.strip():
-        if all(str(response).lstrip().startswith(start) for response in example.responses):
-            yield "used, though the responses start with the prompt again"
-        if encoder.has_own_template and not any(marker in start for marker in encoder.markers):
-            yield "used as plain text, without the model's chat template (for that, give the dataset chat: true)"
+    elif (start := example.prompt.strip()) and all(str(each).lstrip().startswith(start) for each in example.responses):
+        yield "used, though the responses start with the prompt again"
 
 
 def truncated(

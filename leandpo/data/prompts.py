@@ -15,13 +15,13 @@ from leandpo.data.columns import Renaming
 from leandpo.data.conversations import Record, as_chat
 from leandpo.data.hold_out import prompt_hash, read_side
 from leandpo.data.messages import ASSISTANT, Message, Text, transcript
-from leandpo.data.records import Records, Report, Split, pool_scores, select, stable_hash
+from leandpo.data.records import Records, Report, Split, Splits, pool_scores, prompt_key, select, stable_hash
 from leandpo.data.rows import Place, Row, plain_name
 from leandpo.data.values import Skip
 from leandpo.errors import UserError
 
 HELD_OUT, TRAINED = "held_out.jsonl", "trained_ids.npy"
-Splits = tuple[Split, Split | None]  # a dataset's training split, and its test split if it has one
+IN_TRAINING = "left out of evaluation, as the training split has the same prompt"
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Prompt:
     @property
     def key(self) -> int:
         """Tells prompts apart. Several may share an `id`, which only decides the side of the hold-out."""
-        return stable_hash(json.dumps([self.text, self.tools, self.template_arguments], sort_keys=True, default=str))
+        return prompt_key(self.text or self.id, self.tools, self.template_arguments)
 
     def followed_by(self, response: str) -> str:
         """As one plain text."""
@@ -57,14 +57,23 @@ def read_prompts(datasets: Sequence[Splits], held_out: bool, seed: int = 0) -> l
 
 
 def distinct_prompts(datasets: Sequence[Splits], held_out: bool) -> dict[int, Prompt]:
-    """By id, in the order of the files. Each has its row: of several, the first with a response, or the last."""
+    """By key, in the order of the files. Each has its row: of several, the first with a response, or the last.
+
+    A training split that is given as its own test split is on both sides, whole.
+    """
     prompts: dict[int, Prompt] = {}
     for train, test in datasets:
         split = test if test and held_out else train
         records, report, rows = _read_with_rows(split, test is not None, held_out)
+        if split.rows is not train.rows:
+            trained = {prompt_hash(record) for _, record in _read_with_rows(train, True, held_out=False)[0]}
+            for place, record in records:
+                if prompt_hash(record) in trained:
+                    report.note(IN_TRAINING, place)
+            records = [(place, record) for place, record in records if prompt_hash(record) not in trained]
         seen = dict.fromkeys(prompts)
         for place, record in records:
-            if (key := prompt_hash(record)) in seen:
+            if (key := _prompt_of(record, None).key) in seen:
                 report.note("with the prompt of an earlier row, which is asked once", place)
             seen[key] = None
         side = "held-out" if held_out else "training"
@@ -116,20 +125,24 @@ def add_prompts(
     """Returns where each prompt that it added or replaced came from."""
     unheeded, places = Report(""), {}
     for place, record in pool_scores(records, "chosen", unheeded):
-        known = prompts.get(key := prompt_hash(record))
+        known = prompts.get(key := _prompt_of(record, None).key)
         if known is None or known.chosen is None:
             target = next(select(record, "chosen", place, unheeded), None)
-            text, chosen = as_asked(record.prompt, target.responses[0] if target else None)
-            if re.search("[\ud800-\udfff]", f"{transcript(text)}{chosen}"):
+            prompt = _prompt_of(record, target.responses[0] if target else None, keep_start)
+            if re.search("[\ud800-\udfff]", prompt.followed_by(prompt.chosen or "")):
                 say(f"  skipped, broken Unicode (half a surrogate pair): {place}")
             else:
-                prompts[key] = Prompt(key, text, chosen, record.tools, keep_start, record.template_arguments)
-                places[key] = place
+                prompts[key], places[key] = prompt, place
     return places
 
 
+def _prompt_of(record: Record, response: Text | None, keep_start: bool = False) -> Prompt:
+    text, chosen = as_asked(record.prompt, response)
+    return Prompt(prompt_hash(record), text, chosen, record.tools, keep_start, record.template_arguments)
+
+
 def in_order(prompts: dict[int, Prompt], seed: int = 0) -> list[Prompt]:
-    return sorted(prompts.values(), key=lambda prompt: stable_hash((prompt.id, seed)))
+    return sorted(prompts.values(), key=lambda prompt: (stable_hash((prompt.id, seed)), prompt.key))
 
 
 def save_prompts(folder: Path, held_out: Iterable[Prompt], trained_ids: np.ndarray) -> None:

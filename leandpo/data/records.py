@@ -1,6 +1,7 @@
 """One split of a dataset to what a loss trains on, still as text. Whatever is left out is counted in a `Report`."""
 
 import hashlib
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -40,7 +41,7 @@ class DataSource:
     holdout: float = 0.05
     columns: dict[str, Any] = field(default_factory=dict)
     header: list[str] | None = None
-    chat: bool = False
+    chat: bool | None = None
     keep_prompt_start: bool = False
     best_first: bool = False
 
@@ -54,9 +55,13 @@ class Split:
     content: object  # changes whenever the rows do: file hashes, or the hub's revision
     rows: Callable[[], Iterable[tuple[Place, Row]]]
     from_hub: bool = False
+    reform: Callable[[Record], Record] = lambda record: record  # what the model's template makes of plain text
 
     def __post_init__(self) -> None:
         self.name = printable(self.name)
+
+
+Splits = tuple[Split, Split | None]  # a dataset's training split, and its test split if it has one
 
 
 class Report:
@@ -103,7 +108,7 @@ def read_records(split: Split, extra_columns: Sequence[str], report: Report, ext
             if all(isinstance(row.get(name), str) and plain_name(row[name]) == name for name in header):
                 raise Skip("repeats the header")
             row = renaming.apply(row)
-            record = to_record(row)
+            record = split.reform(to_record(row))
             check_turns(record, extras.all_turns)
             if extras.token_columns:
                 record.token_columns = read_token_columns(row, record, extras.token_columns, of_responses)
@@ -150,7 +155,7 @@ def layout_of(
             path = ".".join([wanted.column, *wanted.keys])
             raise UserError(f"the config maps the field {path}, but {wanted.column} holds {held!r:.120}")
     try:
-        layout = (in_order if source.best_first else find_layout)(renaming.columns, source.chat)
+        layout = (in_order if source.best_first else find_layout)(renaming.columns, bool(source.chat))
     except UserError as error:
         raise UserError(f"{error}. {OPTIONS_HINT}") from None
     if layout is None:
@@ -185,6 +190,11 @@ def stable_hash(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(ascii(value).encode(), digest_size=8).digest()) >> 1
 
 
+def prompt_key(*parts: object) -> int:
+    """Of all that a model is shown: the text, the tools and the template's arguments."""
+    return stable_hash(json.dumps(parts, sort_keys=True, default=str))
+
+
 def pool_scores(records: Records, kind: DataKind, report: Report) -> Records:
     """Compare the scored rows that share a prompt, wherever they are in the split. Other rows pass through."""
     pools: dict[int, list[tuple[Place, Record]]] = defaultdict(list)
@@ -192,7 +202,7 @@ def pool_scores(records: Records, kind: DataKind, report: Report) -> Records:
         if record.score is None or (kind != "chosen" and len(record.responses) > 1):
             yield place, record
         else:
-            pools[stable_hash((record.prompt, record.template_arguments))].append((place, record))
+            pools[prompt_key(record.prompt, record.tools, record.template_arguments)].append((place, record))
     for pool in pools.values():
         pool.sort(key=lambda item: -(item[1].score or 0))
         if kind == "chosen":
