@@ -22,16 +22,17 @@ if __name__ == "__main__":  # before the imports, which take seconds
     answer_help(__doc__, "config")
 
 import hydra
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 import utils
 from leandpo.batching import is_online
 from leandpo.data.prepared import PreparedData
-from leandpo.runtime.checks import Checked, check_config, check_models, trainer_class
+from leandpo.runtime.checks import Checked, check_config, check_models, check_new_run, trainer_class
 from leandpo.runtime.earlier_tokens import data_of_run
-from leandpo.runtime.folders import check_folder
+from leandpo.runtime.folders import claim_folder
 from leandpo.runtime.job import Job, make_job
 from leandpo.runtime.launch import count_workers, launch
+from leandpo.runtime.settings import resolve
 from leandpo.runtime.sweep import run_or_queue
 from preference_datasets import prepare_data
 
@@ -41,11 +42,13 @@ def prepare(config: DictConfig, cleanup: ExitStack) -> Job | None:
     if config.get("dry_run"):
         dry_run(config)
         return None
-    checked = check_models(config, count_workers(config), online_code(config))
     run_dir, cache_dir = utils.name_run(config), utils.get_local_dir(config.local_dirs)
     cleanup.enter_context(utils.locked(run_dir))
-    check_folder(config, run_dir)
-    data = data_of_run(partial(tokenize, config, checked, cache_dir), config, checked.tokenizer, run_dir, cache_dir)
+    is_resumed = claim_folder(config, run_dir)
+    checked = check_models(config, count_workers(config), online_code(config))
+    if not is_resumed:
+        check_new_run(config, checked)
+    data = data_of_run(partial(tokenize, config, checked, cache_dir), config, checked, run_dir, cache_dir)
     return make_job(config, checked, data, run_dir, cache_dir)
 
 
@@ -70,6 +73,7 @@ def dry_run(config: DictConfig) -> Any:
     from leandpo.planning import cards, plan  # only here, so that a fork can delete that folder
 
     checked = check_models(config, cards.count_planned_workers(config))
+    check_new_run(config, checked)
     cache_dir = utils.get_local_dir(config.local_dirs)
     data = tokenize(config, checked, cache_dir)
     run_dir = None if config.local_run_dir is None else utils.name_run(config)
@@ -82,7 +86,7 @@ def work(job: Job) -> None:
 
 
 def run(config: DictConfig, work: Callable[[Job], None] = work) -> None:
-    OmegaConf.resolve(config)  # workers cannot resolve ${hydra:...}
+    resolve(config)  # workers cannot resolve ${hydra:...}
     check_config(config)
     with ExitStack() as cleanup:
         launch(config, partial(prepare, cleanup=cleanup), work)

@@ -153,7 +153,8 @@ class BasicTrainer(TrainerBase):
 
     def sum_gradients(self) -> None:
         if self.world.dp_size > 1:
-            transfers = [dist.all_reduce(weight.grad, async_op=True) for weight in self.weights.values()]
+            gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
+            transfers = [dist.all_reduce(gradient, async_op=True) for gradient in gradients]
             for transfer in transfers:
                 transfer.wait()
 
@@ -234,7 +235,7 @@ class TensorParallelTrainer(FSDPTrainer):
     """Groups of `tp_size` workers split each layer and share a batch. The groups are FSDP-sharded among themselves."""
 
     SHARES_ROWS = False
-    _plan_is_checked = False
+    _checked: frozenset[str] = frozenset()  # the weights whose gradients have shown that the plan is right for them
 
     @classmethod
     def check(cls, config: DictConfig, model: PreTrainedModel, n_workers: int) -> None:
@@ -256,8 +257,7 @@ class TensorParallelTrainer(FSDPTrainer):
         super().shard(scorer, unit, modules)
 
     def sum_gradients(self) -> None:
-        if not self._plan_is_checked:
-            from leandpo.model.tensor_parallel import check_gradients
+        from leandpo.model.tensor_parallel import check_gradients
 
-            check_gradients(self.weights, self.world)
-            self._plan_is_checked = True
+        if unchecked := {name: weight for name, weight in self.weights.items() if name not in self._checked}:
+            self._checked |= check_gradients(unchecked, self.world)

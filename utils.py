@@ -22,12 +22,14 @@ from leandpo.errors import UserError, did_you_mean
 from leandpo.files import ADVICE
 from leandpo.older_libraries import if_taken
 from leandpo.runtime import command, console, sweep
+from leandpo.runtime.earlier_settings import as_hydra_takes_it
 from leandpo.runtime.folders import (
     get_local_dir,
     make_folder,
 )
 from leandpo.runtime.metrics import METRICS
-from leandpo.runtime.unread_keys import choices_with, declared_keys, warn_of_unread
+from leandpo.runtime.settings import escaped
+from leandpo.runtime.unread_keys import check_added_keys, choices_with, declared_keys
 
 
 def run_script(main: Callable[..., None]) -> Callable[..., None]:
@@ -42,9 +44,9 @@ def run_script(main: Callable[..., None]) -> Callable[..., None]:
         with one_line_errors(), _explaining_hydra(), console.guarded():
             if arguments:
                 if HydraConfig.initialized() and os.environ.get("RANK", "0") == "0":
-                    warn_of_unread(arguments[0], str(HydraConfig.get().job.config_name))
+                    check_added_keys(arguments[0], str(HydraConfig.get().job.config_name))
                 return main(*arguments)
-            sys.argv[1:] = map(command.quoted, sys.argv[1:])
+            sys.argv[1:] = [command.quoted(as_hydra_takes_it(argument)) for argument in sys.argv[1:]]
             command.typed = list(sys.argv)
             main()
             sweep.run_queued()
@@ -82,26 +84,23 @@ def _explaining_hydra() -> Iterator[None]:
 def name_run(config: DictConfig) -> Path:
     """Fill in `exp_name` and `local_run_dir`. In a sweep, each run's names get its own values of the swept keys."""
     swept = sweep.swept_values()
-    if config.exp_name is None:
+    if (name := config.exp_name) is None:
         names = [config.model.name_or_path or "archive", config.loss.get("name", "loss")]
         datasets = [config.datasets] if isinstance(config.datasets, str) else config.datasets
-        config.exp_name = "_".join([*(Path(name).name for name in names), *(Path(str(d)).stem for d in datasets)])
-    config.exp_name = f"{config.exp_name}_{swept}" if swept else str(config.exp_name)
+        name = "_".join([*(Path(each).name for each in names), *(Path(str(d)).stem for d in datasets)])
+    config.exp_name = escaped(f"{name}_{swept}" if swept else str(name))
     if config.local_run_dir is None:
         name = f"{_file_name(config.exp_name)}_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
         run_dir = get_local_dir(config.local_dirs) / getpass.getuser() / name
     else:
         run_dir = _folder_in_sweep(Path(str(config.local_run_dir)).expanduser().resolve(), _file_name(swept))
-    config.local_run_dir = str(run_dir)
+    config.local_run_dir = escaped(str(run_dir))
     return run_dir
 
 
 def _folder_in_sweep(folder: Path, name: str) -> Path:
-    """`folder` may be one of the sweep's own runs, which is what an earlier release advised."""
     if not name or (folder / name).exists() or not (folder / METRICS).exists():
         return folder / name
-    if folder.name.partition("=")[0] == name.partition("=")[0]:
-        return folder.parent / name
     raise UserError(f"{folder} holds one run, not a sweep: to resume it, leave out -m and give that run's own values")
 
 

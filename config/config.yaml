@@ -56,9 +56,8 @@ weight_decay: 0.0
 # The optimiser's other arguments, such as +optimizer_kwargs.betas=[0.9,0.95]
 optimizer_kwargs: {}
 # The learning rate climbs linearly over warmup_steps updates, then follows lr_schedule: constant, linear or cosine.
-warmup_steps: 150
-# The warm-up as a share of the updates, such as 0.1, in place of warmup_steps.
-warmup_ratio: null
+# Below 1 it is a share of the updates. null: 150 updates or a tenth of the run, whichever is fewer.
+warmup_steps: null
 lr_schedule: constant
 # null: no clipping.
 max_grad_norm: 10.0
@@ -73,7 +72,8 @@ allow_other_base: false
 online:
   # Responses drawn for each of an update's batch_size prompts. null: train on the data's responses.
   n_samples: null
-  max_new_tokens: 64
+  # null: the data's longest response and 512 at least, within the run's length.
+  max_new_tokens: null
   temperature: 1.0
   # What scores them: module.function, or a model. config/sampling.yaml describes these five.
   reward_function: null
@@ -93,7 +93,7 @@ sampling_tokens: 16384
 # Estimate the run's updates, memory, disk and hours without reading weights, and exit. true: on this machine.
 # Or a GPU, such as h100, a100-80gb, a100-40gb or rtx4090: on n_workers of those.
 dry_run: false
-# Before a run in bfloat16, compare one small batch's gradient with float32's, and warn if they differ.
+# Before a run in bfloat16, compare one small batch's gradient with float32's, and refuse the run if they differ.
 check_precision: true
 # Recompute each block's activations in the backward pass: slower (docs/benchmarks.md), in far less memory.
 activation_checkpointing: false
@@ -136,6 +136,8 @@ wandb:
   enabled: true
   entity: null
   project: direct-preference-optimization
+  # Also send held-out prompts and their samples. Otherwise wandb gets only numbers and the config.
+  samples: false
 # Thins the console and wandb. metrics.jsonl gets every update.
 minimum_log_interval_secs: 1.0
 
@@ -153,7 +155,7 @@ model:
   frozen: {}
   # The class of the transformer block, which is the unit of sharding and recomputation. null: found from the model.
   block_name: null
-  # The dtype that weights and optimiser state are kept in.
+  # The dtype that the weights are kept in. bfloat16 is only for the frozen base of an adapter run.
   policy_dtype: float32
   # bfloat16: mixed precision, under every trainer.
   fsdp_policy_mp: null
@@ -174,6 +176,6 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: .
+    dir: .hydra # for its multirun.yaml
     subdir: .
   output_subdir: null

@@ -59,8 +59,7 @@ def packed_attention(
         raise Unpackable("it makes its own attention mask")
     window = attention_mask.size
     scale = scaling or query.shape[-1] ** -0.5
-    # To [tokens, heads, head size]. Under autocast, rotary embeddings leave queries and keys in float32.
-    query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    query, key, value = for_kernel(query, key, value)
     if len(segments.key_index) > len(key):  # some prompt serves a second response
         key, value = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
 
@@ -72,6 +71,24 @@ def packed_attention(
         pieces = zip(queries, keys, values, strict=True)
         output = torch.cat([_attend(q, k, v, scale, window, softcap) for q, k, v in pieces])
     return output[None], None  # [1, tokens, heads, head size]
+
+
+def for_kernel(query: Tensor, key: Tensor, value: Tensor, centre: Tensor | None = None) -> tuple[Tensor, ...]:
+    """[1, heads, tokens, head size] to [tokens, heads, head size], in the dtype that the model computes in."""
+    dtype = value.dtype  # under autocast, rotary embeddings leave queries and keys in float32
+    if is_unrounded(value):
+        key, dtype = key - (centre_of(key) if centre is None else centre), torch.get_autocast_dtype(key.device.type)
+    return tuple(states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
+
+
+def is_unrounded(value: Tensor) -> bool:
+    """Whether a half-precision model kept attention's inputs in float32, as model/pythia.py does."""
+    return value.dtype == torch.float32 and not value.is_meta and torch.is_autocast_enabled(value.device.type)
+
+
+def centre_of(key: Tensor) -> Tensor:
+    """What the keys share, which softmax ignores. They are [rows, heads, tokens, head size]."""
+    return key.detach().mean(2, keepdim=True)
 
 
 def _attend_fused(

@@ -14,7 +14,9 @@ from types import ModuleType
 
 FORWARD_PASS = ("leandpo.logprobs", "leandpo.packing", "leandpo.attention", "leandpo.long_attention", "leandpo.head")
 # Of the forward pass and of the sampler. Put in new ones after a change that moves no number beyond rounding.
-RELEASED = ("52ea23de8186d132", "9039acd33532534d")
+RELEASED = ("8c8ee545488a0155", "a4cdf23c426efb36")
+# A run resumes only under the code that began it. Raise this after a refactoring, which then counts as no edit.
+RELEASE = "3"
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 DEFINITIONS = (ast.ClassDef, ast.FunctionDef)
 

@@ -115,6 +115,12 @@ def read_yaml(file: Path) -> Any:
         tree = None
     if not isinstance(tree, DictConfig) or not text.endswith("\n"):
         raise UserError(f"{file} is damaged. Restore it from a copy")
-    if re.search(r"\$\{\s*[\w.]+\s*:", str(OmegaConf.to_container(tree))):
+    if _calls_a_resolver(OmegaConf.to_container(tree)):
         raise UserError(f"{file} calls a resolver, as in ${{oc.env:...}}: write the value in its place")
     return tree
+
+
+def _calls_a_resolver(tree: Any) -> bool:
+    if isinstance(tree, dict | list):
+        return any(map(_calls_a_resolver, tree.values() if isinstance(tree, dict) else tree))
+    return bool(re.search(r"(?<!\\)(\\\\)*\$\{[^}]*:", str(tree)))  # an odd number of backslashes makes it text

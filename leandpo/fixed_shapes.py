@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from leandpo.attention import PACKED, Window, attend_where
+from leandpo.attention import PACKED, Window, attend_where, for_kernel
 from leandpo.devices import HOST, loss_device, to_device
 from leandpo.examples import Example
 from leandpo.head import Logits
@@ -87,7 +87,7 @@ def fixed_attention(
     visible = (places <= places[:, None]) & (places[:, None] <= until)  # [queries, keys]
     if attention_mask.size:
         visible &= row_positions[:, None] - attention_mask.size < row_positions
-    query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    query, key, value = for_kernel(query, key, value)
 
     def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         own = visible[len(keys) - len(queries) : len(keys), : len(keys)]

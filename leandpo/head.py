@@ -35,6 +35,12 @@ class Logits:
             logits += self.bias
         return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
 
+    def at_temperature(self, temperature: float) -> "Logits":
+        if temperature == 1:
+            return self
+        bias = None if self.bias is None else self.bias / temperature
+        return Logits(self.hidden / temperature, self.weight, bias, self.softcap and self.softcap / temperature)
+
     def copy(self) -> "Logits":
         weight, bias = (None if tensor is None else tensor.clone() for tensor in (self.weight, self.bias))
         return Logits(self.hidden.clone(), weight, bias, self.softcap)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from leandpo.attention import Window, packed_attention
+from leandpo.attention import Window, centre_of, for_kernel, is_unrounded, packed_attention
 from leandpo.devices import to_device
 
 CACHED = "leandpo_cached"
@@ -27,6 +27,7 @@ class SharedCache:
         self.n_slots, self.n_steps, self.device = n_slots, n_steps, device
         self.prompt_of_row = np.arange(len(lengths))
         self.layers: list[list[Tensor]] = []  # keys and values, each [rows, key heads, columns, head size]
+        self.centres: dict[nn.Module, Tensor | None] = {}  # by layer: all its keys have to lose the same one
         self.step = -1
         self.in_prompts = to_device(np.flatnonzero(np.arange(self.width) < self.lengths[:, None]), device)
 
@@ -104,11 +105,11 @@ def cached_attention(
     shared_cache: SharedCache,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    by_token = [states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value)]
     if "segments" in keywords:
-        shared_cache.add_prompts(*by_token[1:])
+        centre = shared_cache.centres[module] = centre_of(key) if is_unrounded(value) else None
+        shared_cache.add_prompts(*for_kernel(query, key, value, centre)[1:])
         return packed_attention(module, query, key, value, attention_mask, **keywords)
-    query, key, value = by_token
+    query, key, value = for_kernel(query, key, value, shared_cache.centres[module])
     scale = keywords.get("scaling") or query.shape[-1] ** -0.5
     return shared_cache.attend(query, key, value, scale, attention_mask.size, keywords.get("softcap"))[None], None
 

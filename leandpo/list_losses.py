@@ -72,6 +72,7 @@ class RLOO(ListLoss):
     On the policy's own samples its gradient is that of −(reward − β·KL). Ahmadian et al. 2024, arXiv:2402.14740.
     """
 
+    is_policy_gradient = True
     learns_from_ties = True  # the KL penalty still tells such samples apart
 
     def __init__(self, beta: float) -> None:

@@ -26,6 +26,7 @@ class Scorer(nn.Module):
     """The root of the sharding: FSDP gathers the head's weight only while this module's `forward` runs."""
 
     packed_only_for: str | None = None  # the setting that leaves no padded rows to fall back on
+    temperature = 1.0  # of the distribution that it scores with
 
     def __init__(self, model: PreTrainedModel, device: torch.device, compute_dtype: torch.dtype) -> None:
         super().__init__()
@@ -83,6 +84,8 @@ class Scorer(nn.Module):
     def through_head(
         self, logits: Logits, targets: Tensor, vocab_term: VocabTerm | None, reference: Logits | None
     ) -> tuple[Tensor, Tensor | None]:
+        logits = logits.at_temperature(self.temperature)
+        reference = reference and reference.at_temperature(self.temperature)
         logps = token_logps(logits, targets)
         return logps, vocab_terms(vocab_term, logits, reference) if vocab_term and reference else None
 

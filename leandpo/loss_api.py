@@ -115,6 +115,7 @@ class Loss(nn.Module):
     needs_hidden: bool = False  # for `Responses.hidden` and `.hidden_before`
     needs_random: bool = False  # for "random" in `columns` and `Responses.token_columns`: uniform in [0, 1)
     learns_from_ties: bool = False  # online, it also gets the prompts whose samples all have the same reward
+    is_policy_gradient: bool = False  # so it needs online samples, and gets log-probabilities at their temperature
     trains_classifier: bool = False  # the policy scores whole texts, and is saved so: see reward_model.py
     sft_weight: float = 0.0  # set by `build_loss`, and applied by `evaluate`
 

@@ -1,16 +1,16 @@
-"""Warn of the two ways in which a loss comes to depend on the sharding, where they show on a run's first micro-batch.
+"""Refuse the two ways in which a loss comes to depend on the sharding, where they show on a run's first micro-batch.
 
 It never calls the loss, which may keep state. So a reduction without gradient escapes it: the tests find that too.
 """
 
 import random
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from leandpo import devices
+from leandpo.errors import UserError
 from leandpo.loss_api import Loss, Responses
 
 DRAWS = (
@@ -23,7 +23,7 @@ REDUCES = (
 )
 
 
-def watch_first_micro_batch(loss: Loss, device: torch.device, say: Callable[[str], None]) -> None:
+def watch_first_micro_batch(loss: Loss, device: torch.device) -> None:
     before: list[object] = []
 
     def note_states(*_: Any) -> None:
@@ -35,9 +35,9 @@ def watch_first_micro_batch(loss: Loss, device: torch.device, say: Callable[[str
         for hook in hooks:
             hook.remove()
         if random_states(device) != before:
-            say(f"WARNING: {type(loss).__name__} {DRAWS}.")
+            raise UserError(f"{type(loss).__name__} {DRAWS}")
         if _reaches_other_examples(getattr(output, "losses", None), arguments):
-            say(f"WARNING: {type(loss).__name__} {REDUCES}.")
+            raise UserError(f"{type(loss).__name__} {REDUCES}")
 
     hooks = [loss.register_forward_pre_hook(note_states), loss.register_forward_hook(look)]
 

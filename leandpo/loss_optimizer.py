@@ -57,10 +57,10 @@ class LossOptimizer:
             self.optimizer.zero_grad()
             self.gradients = []
 
-    def warn_if_left_out(self) -> None:
+    def check_not_left_out(self) -> None:
         """After an update. A fork's copy of `update` may not know of this class."""
         if names := ", ".join(name for name, weight in self.weights.items() if weight.grad is not None):
-            print(f"WARNING: the loss's {names} will not train, as update() does not call loss_optimizer.", flush=True)
+            raise UserError(f"the loss's {names} would not train, as update() does not call loss_optimizer")
 
     def state(self) -> dict[str, Tensor]:
         """For a checkpoint. The weights themselves are saved with the loss."""

@@ -94,16 +94,16 @@ class Hinge(LossWithBeta):
 
 
 class SLiC(Loss):
-    """max(0, δ − log π(y+|x) + log π(y−|x)). `sft_weight` regularises it. Zhao et al. 2023, arXiv:2305.10425."""
+    """max(0, δ − log π(y+|x) + log π(y−|x)) − λ·log π(y+|x). Zhao et al. 2023, arXiv:2305.10425."""
 
     needs_reference = False
 
-    def __init__(self, delta: float) -> None:
+    def __init__(self, delta: float, nll_weight: float = 0.1) -> None:
         super().__init__()
-        self.delta = checked_number("delta", delta)
+        self.delta, self.nll_weight = checked_number("delta", delta), checked_number("nll_weight", nll_weight)
 
     def forward(self, chosen: Responses, rejected: Responses, columns: Columns) -> LossOutput:
-        losses = torch.relu(self.delta - chosen.sum_logps + rejected.sum_logps)
+        losses = torch.relu(self.delta - chosen.sum_logps + rejected.sum_logps) - self.nll_weight * chosen.sum_logps
         return LossOutput(losses, chosen.sum_logps, rejected.sum_logps)
 
 

@@ -16,6 +16,7 @@ from leandpo.errors import UserError
 from leandpo.parallel import local
 
 GROUP_ELEMENTS = 2**28
+USUAL_WARMUP = 150  # updates, as in the DPO paper
 NEED_WHOLE_WEIGHTS = ("Adafactor", "Muon", "Rprop")
 DECAYS = {
     "constant": lambda progress: 1.0,
@@ -93,9 +94,10 @@ class FusedRMSprop(torch.optim.RMSprop):
 
 
 def count_warmup(config: DictConfig, n_updates: int) -> int:
-    """A ratio is rounded up, as in transformers."""
-    ratio = config.get("warmup_ratio")
-    return config.warmup_steps if ratio is None else math.ceil(n_updates * ratio)
+    """A share of the updates is rounded up, as in transformers."""
+    if (steps := config.warmup_steps) is None:
+        return min(USUAL_WARMUP, n_updates // 10)
+    return math.ceil(n_updates * steps) if steps < 1 else int(steps)
 
 
 def learning_rate(config: DictConfig, update: int, n_updates: int, peak: float | None = None) -> float:
@@ -103,11 +105,18 @@ def learning_rate(config: DictConfig, update: int, n_updates: int, peak: float |
     peak, n_warmup = config.lr if peak is None else peak, count_warmup(config, n_updates)
     if update < n_warmup:
         return peak * (update + 1) / (n_warmup + 1)
-    return peak * DECAYS[config.lr_schedule]((update - n_warmup) / (n_updates - n_warmup))
+    if update >= n_updates and config.lr_schedule != "constant":
+        raise UserError(
+            f"lr_schedule={config.lr_schedule} ends after {n_updates} updates, but the trainer takes more: "
+            "let its Batches give a batch for each step, or use lr_schedule=constant"
+        )
+    return peak * DECAYS[config.lr_schedule]((update - n_warmup) / max(1, n_updates - n_warmup))
 
 
 def zero_missing_gradients(weights: Iterable[Tensor]) -> None:
     """Such as an expert's that got no token on this worker. All workers have to sum, and step on, the same weights."""
     for weight in weights:
-        if weight.grad is None:
+        if not weight.requires_grad:  # a fork froze it, and even a zero would let weight decay and momentum move it
+            weight.grad = None
+        elif weight.grad is None:
             weight.grad = torch.zeros_like(weight)

@@ -8,6 +8,7 @@ from typing import Any
 MARK = "<secret>"
 SHORTEST = 8
 VARIABLE = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS)$", re.IGNORECASE)
+SPECIAL_TOKEN = re.compile(r"<\S*>|\[\S*\]")  # as in EOS_TOKEN
 # Here a bare "token" or "key" is usually a word of the vocabulary or of a dict.
 NAME = r"(?i:api[_-]?key|(?:access|secret|private)_key|secret|passw(?:or)?d|(?:hf|hub|auth|access|api|wandb)_token)"
 PATTERNS = [  # each replaces what follows its first group
@@ -31,7 +32,7 @@ def learn_secrets(tree: Any, key: str = "") -> None:
 def redacted(text: str) -> str:
     """Without the environment's and the config's secrets, and without whatever is named or formed like one."""
     for secret in {value.strip() for name, value in os.environ.items() if VARIABLE.search(name)} | _in_config:
-        if len(secret) >= SHORTEST:
+        if len(secret) >= SHORTEST and not SPECIAL_TOKEN.fullmatch(secret):
             text = text.replace(secret, MARK)
     for pattern in PATTERNS:
         text = pattern.sub(rf"\1{MARK}", text)

@@ -34,7 +34,7 @@ ONE_TOKEN = Example([0], [[0]])
 @dataclass(frozen=True)
 class Continuation:
     tokens: list[int]  # with the token that stopped it, if one did
-    logp: float  # of all of them, under the model itself: at temperature 1
+    logp: float  # of all of them, as the scorer would give it
 
 
 class Pace:
@@ -82,7 +82,7 @@ def draw_samples(
         else:
             with scorer.autocast():
                 own = [prompts[index] for index in indices]
-                samples = _generate(scorer.model, tokenizer, own, own_draws, rooms[indices], temperature, pace)
+                samples = _generate(scorer, tokenizer, own, own_draws, rooms[indices], temperature, pace)
         drawn.update(zip(indices, samples, strict=True))
     while pace.anyone_needs_a_pass(False):
         scorer.logits([ONE_TOKEN])  # which gathers the same weights as any other pass
@@ -110,15 +110,15 @@ def within_budget(
         yield rows
 
 
-def next_tokens(logits: Tensor, draws: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """From [n, V] and [n], the tokens and their log-probabilities, each [n]."""
+def next_tokens(logits: Tensor, draws: Tensor, temperature: float, scored_at: float = 1.0) -> tuple[Tensor, Tensor]:
+    """From [n, V] and [n], the tokens and their log-probabilities at the temperature `scored_at`, each [n]."""
     if temperature:
         cumulative = (logits / temperature).softmax(1).cumsum(1, dtype=torch.float64)
         tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
         tokens = tokens.clamp(max=logits.shape[1] - 1)
     else:
         tokens = logits.argmax(1, keepdim=True)
-    return tokens[:, 0], logits.log_softmax(1).gather(1, tokens)[:, 0]
+    return tokens[:, 0], (logits / scored_at).log_softmax(1).gather(1, tokens)[:, 0]
 
 
 def _decode(
@@ -149,7 +149,9 @@ def _decode(
         for step in range(n_steps):
             indices = to_device(unfinished, device)
             numbers = draws[:, step].index_select(0, indices)
-            drawn = [next_tokens(logits[part], numbers[part], temperature) for part in logits.chunks()]
+            drawn = [
+                next_tokens(logits[part], numbers[part], temperature, scorer.temperature) for part in logits.chunks()
+            ]
             tokens, token_logps = map(torch.cat, zip(*drawn, strict=True))
             logps.index_add_(0, indices, token_logps.double())
             ids = np.array(tokens.tolist())  # the step's one wait for the device
@@ -169,7 +171,7 @@ def _decode(
 
 
 def _generate(
-    model: Any,
+    scorer: "Scorer",
     tokenizer: PreTrainedTokenizerBase,
     prompts: Sequence[list[int]],
     draws: Tensor,
@@ -178,6 +180,7 @@ def _generate(
     pace: Pace,
 ) -> list[Continuation]:
     """For a model that cannot take packed rows: its own `generate`, on one padded row per sample."""
+    model: Any = scorer.model
     width, device = max(map(len, prompts)), draws.device
     padding = [width - len(prompt) for prompt in prompts]
     pad, stops = tokenizer.pad_token_id, stop_token_ids(tokenizer)
@@ -187,7 +190,7 @@ def _generate(
 
     def keep_drawn_token(so_far: Tensor, logits: Tensor) -> Tensor:
         step = so_far.shape[1] - width
-        tokens, logps[:, step] = next_tokens(logits, draws[:, step], temperature)
+        tokens, logps[:, step] = next_tokens(logits, draws[:, step], temperature, scorer.temperature)
         return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
     def announce_pass(*_: object) -> None:

@@ -4,23 +4,28 @@ tests/released/ holds what each release wrote and offered. Mend a failure here i
 """
 
 import json
+import re
 import shutil
 import tarfile
+from pathlib import Path
 
 import helpers
 import pytest
 from helpers import ROOT, Run, assert_same_run, weights_in
+from scripts import Script
 from test_resume import assert_identical, cut_back
 
 import eval as eval_script
 import trainers
 from leandpo import devices
 from leandpo.errors import UserError
+from leandpo.evaluation import report_command
 from leandpo.evaluation.groups import make_groups
 from leandpo.evaluation.runs import find_runs
 from leandpo.model import loading
 from leandpo.runtime import checkpoints, settings
 from leandpo.runtime.job import Job
+from leandpo.runtime.repeating import prepare_repeat
 
 RELEASE = ROOT / "tests" / "released" / "6dd3ac1"
 RECORD = json.loads(RELEASE.with_suffix(".json").read_text())
@@ -29,10 +34,14 @@ RECORD = json.loads(RELEASE.with_suffix(".json").read_text())
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     """The current folder holds model/, data/, cache/, the half-finished runs full/ and lora/, and unbroken/."""
-    with tarfile.open(f"{RELEASE}.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
+    return unpacked("6dd3ac1", tmp_path, monkeypatch)
+
+
+def unpacked(name, folder, monkeypatch):
+    with tarfile.open(RELEASE.parent / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    monkeypatch.chdir(folder)
+    return folder
 
 
 @pytest.mark.parametrize("name, layout", [("full", []), ("full", ["n_workers=1"]), ("lora", [])], ids=str)
@@ -127,51 +136,108 @@ def test_what_the_release_got_wrong_of_a_quantised_reference_is_not_reused(run, 
     assert ": 20 examples computed" in printed and "Repeat the run" in printed
 
 
-# ---- A released run whose tokens are corrected today
+# ---- 6dd3ac1's run whose tokens are corrected today
+
+CHAT_RUN = ["model.name_or_path=model", "datasets=[chats.jsonl]", "local_dirs=[cache]", "loss=dpo", "max_length=64"]
+CHAT_RUN += ["batch_size=4", "eval_every=8", "n_eval_examples=2", "optimizer=SGD", "lr=0.02", "warmup_steps=0"]
+CHAT_RUN += ["sample_during_eval=false", "wandb.enabled=false", "local_run_dir=run"]
 
 
 @pytest.fixture
 def chat_run(tmp_path, monkeypatch):
-    with tarfile.open(helpers.ROOT / "tests" / "released" / "6dd3ac1-chat.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
+    return unpacked("6dd3ac1-chat", tmp_path, monkeypatch)
 
 
 def test_it_resumes_from_its_old_tokens_and_is_evaluated_and_repeated(chat_run, capsys):
-    start, unbroken = helpers.weights_in(Path("run/step-8")), helpers.Run(Path("unbroken"))
-    helpers.assert_same_run(helpers.run(ARGUMENTS), unbroken, start)
-    printed = capsys.readouterr().out
-    assert "keeps its old tokens" in printed and "date is fixed" in printed and "ends at the stop token" in printed
+    start, unbroken = weights_in(Path("run/step-8")), Run(Path("unbroken"))
+    assert_same_run(helpers.run(CHAT_RUN), unbroken, start)
+    assert "keeps its old tokens" in capsys.readouterr().out
     shutil.rmtree("run/LATEST")  # and once more, now that today's code has written to its folder
-    helpers.assert_same_run(helpers.run(ARGUMENTS), unbroken, start)
+    assert_same_run(helpers.run(CHAT_RUN), unbroken, start)
     eval_script.evaluate(helpers.compose(["run=run", "max_new_tokens=2"], "eval"))
-    assert len(helpers.Run(Path("run")).read("eval.jsonl")) >= 3
-    assert "keeps its old tokens" in repeat("run", chat_run / "again").out
-    helpers.assert_same_run(helpers.Run(Path("again")), unbroken, start)
+    assert len(Run(Path("run")).read("eval.jsonl")) >= 3
+    (_, _, *command), _ = prepare_repeat(Path("run"), chat_run / "again", [], its_code=False)
+    assert "keeps its old tokens" in Script(command, cwd=chat_run).wait().out
+    assert_same_run(Run(Path("again")), unbroken, start)
 
 
 @pytest.mark.parametrize("lose", [shutil.rmtree, lambda entry: (entry / "tokens.bin").write_bytes(bytes(4000))])
-def test_without_them_it_says_what_changed_and_its_advice_works(chat_run, lose):
+def test_without_them_it_says_so_and_its_advice_works(chat_run, lose):
     lose(next(path for path in Path("cache/tokens").iterdir() if path.is_dir()))
-    with pytest.raises(UserError, match="date is fixed.*not in .*tokens. Choose a new local_run_dir") as error:
-        helpers.run(ARGUMENTS)
+    with pytest.raises(UserError, match="not in .*tokens. Choose a new local_run_dir") as error:
+        helpers.run(CHAT_RUN)
     advice = [word.strip(",") for word in str(error.value).split() if word.startswith("model.")]
-    went_on = helpers.run([*ARGUMENTS[:-1], "local_run_dir=new", *advice])
+    went_on = helpers.run([*CHAT_RUN[:-1], "local_run_dir=new", *advice])
     assert len(advice) == 2 and went_on.series("loss/eval")[0] < 0.68  # it starts ahead of the same reference
 
 
-@pytest.mark.parametrize("text, cause", [(json.dumps(pair("Q", " a", " b")), "its files or the"), ("{", "valid JSON")])
-def test_it_keeps_them_whatever_the_cause(chat_run, capsys, text, cause):
+@pytest.mark.parametrize("text", ['{"prompt": "Q", "chosen": " a", "rejected": " b"}', "{"])
+def test_it_keeps_them_whatever_its_files_hold_but_not_for_other_files(chat_run, text):
     Path("chats.jsonl").write_text(text + "\n" + text.replace("Q", "R"))
-    start = helpers.weights_in(Path("run/step-8"))
-    helpers.assert_same_run(helpers.run(ARGUMENTS), helpers.Run(Path("unbroken")), start)
-    assert re.search(f"{cause}.* keeps its old tokens", capsys.readouterr().out)
+    with pytest.raises(UserError, match="the data changed|not valid JSON"):
+        helpers.run([*CHAT_RUN, f"datasets=[{shutil.copy('chats.jsonl', 'other.jsonl')}]"])
+    assert_same_run(helpers.run(CHAT_RUN), Run(Path("unbroken")), weights_in(Path("run/step-8")))
 
 
 def test_a_run_of_todays_rules_never_falls_back_to_old_tokens(chat_run):
-    arguments = [*ARGUMENTS[:-1], "local_run_dir=new"]
+    arguments = [*CHAT_RUN[:-1], "local_run_dir=new"]
     helpers.run(arguments)
     Path("chats.jsonl").write_text(Path("chats.jsonl").read_text().replace("No", "Never"))
     with pytest.raises(UserError, match="the data changed since"):
         helpers.run(arguments)
+
+
+# ---- 6be426d
+
+SECOND = json.loads((RELEASE.parent / "6be426d.json").read_text())
+
+
+@pytest.fixture
+def second(tmp_path, monkeypatch):
+    """The current folder holds what tests/released/freeze.py made."""
+    return unpacked("6be426d", tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("name", SECOND["runs"])
+def test_a_run_resumes_under_its_own_command_with_the_lengths_warm_up_and_tokens_that_it_stored(name, second):
+    start, unbroken = weights_in(second / name / "step-8"), Run(second / "unbroken" / name)
+    tolerance = 0.2 if name == "bfloat16_weights" else 1e-4  # CPUs round it in their own ways
+    for _ in range(2):  # the second from the folder as today's code left it
+        script = Script([*SECOND["runs"][name], f"local_run_dir={name}"], cwd=second).wait()
+        assert script.status == 0 and "Resuming from" in script.out, script.err
+        assert not re.search(r": [1-9]\d* examples computed", script.out) or name == "bfloat16_weights"
+        assert_same_run(Run(second / name), unbroken, start, tolerance)
+        assert Run(second / name).series("lr") == unbroken.series("lr")
+        shutil.rmtree(second / name / "LATEST")
+
+
+@pytest.mark.parametrize("change", ["max_length=256", "warmup_steps=3", "warmup_ratio=0.2", "+learning_rate=1"])
+def test_it_still_refuses_other_settings(change, second):
+    assert "other settings" in Script([*SECOND["runs"]["full"], "local_run_dir=full", change], cwd=second).error()
+
+
+@pytest.mark.parametrize("name", ["lora", "slic", "online_chat"])
+def test_it_is_repeated_with_them_too(name, second):
+    (_, _, *command), _ = prepare_repeat(Path(name), second / "again", [], its_code=False)
+    assert Script(command, cwd=second).wait().status == 0
+    assert_same_run(Run(second / "again"), Run(second / "unbroken" / name), weights_in(second / name / "step-8"))
+
+
+def test_an_online_run_finds_its_own_prompts_among_those_of_other_seeds(second):
+    command = [*SECOND["runs"]["online_chat"], "+sources.own={path: questions.jsonl, chat: false}", "max_length=512"]
+    helpers.run([*command, "seed=1", "local_run_dir=other"])
+    assert len(list(second.glob("cache/tokens/online-*/"))) == 3
+    resumed = helpers.run([*SECOND["runs"]["online_chat"], "local_run_dir=online_chat"])
+    assert_same_run(resumed, Run(second / "unbroken/online_chat"), weights_in(second / "online_chat/step-8"))
+
+
+def test_a_sweep_is_found_finished_and_reported_as_it_was(second, monkeypatch):
+    assert Script(SECOND["sweep"], cwd=second).wait().out.count("has already finished") == 4
+    monkeypatch.setattr("leandpo.evaluation.plots.draw_all", lambda *_: [])
+    report_command.report(["sweep"], second / "report", None, {})
+
+    def columns(folder):
+        rows = [line.split(" | ") for line in (folder / "results.md").read_text().splitlines() if line.startswith("|")]
+        return {cells[0].strip(" |"): [cell.strip(" |") for cell in cells[1:]] for cells in zip(*rows, strict=True)}
+
+    assert columns(second / "unbroken").items() <= columns(second / "report").items()

@@ -18,7 +18,7 @@ loss:
 optimizer: AdamW
 lr: 1e-6
 lr_schedule: cosine
-warmup_ratio: 0.1
+warmup_steps: 0.1
 max_grad_norm: 1.0
 batch_size: 128
 micro_batch_tokens: 16384

@@ -16,7 +16,7 @@ max_length: 2048
 optimizer: AdamW
 lr: 5e-7
 lr_schedule: linear
-warmup_ratio: 0.1
+warmup_steps: 0.1
 max_grad_norm: 1.0 # what accelerate makes of "auto" in their DeepSpeed config
 batch_size: 128
 micro_batch_tokens: 16384

@@ -6,7 +6,8 @@
 #   AdamW ignores the scale, but our loss and gradient norm are far higher, so every update is clipped.
 # - A conversation is one example, as in that config today. The released model was trained on conversations joined
 #   into rows of 2,048 tokens, and so took fewer updates.
-# - A conversation that is too long keeps up to 512 tokens of its first prompt and 1,536 after it; theirs, its start.
+# - A conversation that is too long keeps its start, as theirs does, but is skipped if its first prompt is over 512.
+# - No BOS starts a conversation, as in that template. TRL 0.7.10, of the released model's time, added one.
 # - That config also trains on most of test_sft.
 defaults:
   - override /model: mistral-7b
@@ -21,7 +22,7 @@ max_prompt_length: 512
 optimizer: AdamW
 lr: 2e-5
 lr_schedule: cosine
-warmup_ratio: 0.1
+warmup_steps: 0.1
 max_grad_norm: 1.0
 batch_size: 128
 micro_batch_tokens: 16384

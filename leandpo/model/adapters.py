@@ -182,7 +182,22 @@ def merge_adapter(model: PreTrainedModel, folder: str) -> PreTrainedModel:
 
         require("bitsandbytes")
         round_to_4_bits(model, getattr(torch, dtype))
-    return _load(model, folder).merge_and_unload().eval()
+    wrapper = _load(model, folder)
+    untie_for(model, folder)
+    return wrapper.merge_and_unload().eval()
+
+
+def untie_for(model: PreTrainedModel, folder: str) -> None:
+    """Merged into one of two tied weights, an adapter would change the other too."""
+    saved, layers = read_json(Path(folder) / ADAPTER_CONFIG), (model.get_input_embeddings(), head_of(model))
+    names = [name for name, module in model.named_modules() if module in layers]
+    own_weights = tuple(f"{PREFIX}{name}.{part}" for name in names for part in ("lora_", "token_adapter"))
+    is_adapted = any(key.startswith(own_weights) for key in _saved_weights(folder))
+    is_replaced = any(name.endswith(tuple(saved.get("modules_to_save") or ())) for name in names)
+    if (is_adapted or is_replaced) and model.config.tie_word_embeddings:
+        head = getattr(layers[1], "base_layer", layers[1])
+        head._parameters["weight"] = nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
 def set_dropout(model: nn.Module, active: bool) -> None:
@@ -226,9 +241,11 @@ def as_at_start(model: nn.Module, weights: Sequence[Tensor], start: list[Tensor]
         torch._foreach_copy_(shards, values)
 
     overwrite(start)
-    with dropout(model, active=False):
-        yield
-    overwrite(trained)
+    try:
+        with dropout(model, active=False):
+            yield
+    finally:  # a fork may catch an error, such as running out of memory, and go on
+        overwrite(trained)
 
 
 def save_adapter(wrapper: Any, state: dict[str, Tensor], folder: Path, base: str) -> None:

@@ -17,6 +17,7 @@ from leandpo.logprobs import Scorer
 from leandpo.model import adapters, loading
 from leandpo.model.adapters import has_adapter, is_quantized
 from leandpo.model.fsdp import reshard
+from leandpo.model.pythia import make_keys_exact
 from leandpo.model.weights import Source
 from leandpo.parallel import World, gather
 from leandpo.probe import choose_rows
@@ -44,6 +45,8 @@ def load_with_adapter(
     elif source.adapter and read_weights:
         model = adapters.merge_adapter(model, source.adapter).requires_grad_()
         loading.freeze_other_parts(model)
+    elif source.adapter:
+        adapters.untie_for(model, source.adapter)
     if not trainable:
         model.requires_grad_(False)
     return model, wrapper
@@ -80,6 +83,7 @@ def onto_workers(scorer: Scorer, blocks: list[nn.Module], config: DictConfig, tr
             from leandpo.model.quantization import quantize
 
             quantize(block, scorer.compute_dtype)
+        make_keys_exact(block.modules(), scorer.compute_dtype)
         if config.get("compile"):
             block.forward = devices.compiled(block.forward, scorer.device, has_fixed_shapes(config))  # type: ignore[method-assign]
         if config.activation_checkpointing and trainable:
@@ -88,6 +92,7 @@ def onto_workers(scorer: Scorer, blocks: list[nn.Module], config: DictConfig, tr
         if config.get("activation_offload") and trainable:  # a recomputed block saves nothing but its input
             block.forward = devices.saving_on_the_host(scorer.device)(block.forward)  # type: ignore[method-assign]
     loading.broadcast_weights(rest, scorer.device)
+    make_keys_exact(rest, scorer.compute_dtype)
     shard(scorer, scorer, rest)
 
 
@@ -111,6 +116,7 @@ def onto_one_device(
 
         for block in find_blocks(model, None):
             quantize(block.to(device), compute_dtype)
+    make_keys_exact(model.modules(), compute_dtype)
     scorer = Scorer(model.to(device), device, compute_dtype)
     choose_rows(scorer, scorer.probe(max_length), print)
     return scorer

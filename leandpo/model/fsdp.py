@@ -19,7 +19,7 @@ from leandpo import devices
 from leandpo.architecture import cached_per_token
 from leandpo.logprobs import Scorer
 from leandpo.model.adapters import has_adapter
-from leandpo.model.casting import weights_as, with_weights_as
+from leandpo.model.casting import exact_parts, weights_as, with_weights_as
 from leandpo.model.precision import Precision
 from leandpo.older_libraries import fully_shard
 from leandpo.parallel import World, gather, local
@@ -28,7 +28,15 @@ _slow_to_sample = WeakSet[Scorer]()  # to say so once, and not at every online u
 
 
 def shard(scorer: Scorer, unit: nn.Module, world: World, offload: bool) -> None:
-    rounded_to = None if scorer.compute_dtype == torch.float32 else scorer.compute_dtype
+    for part in exact_parts(unit.modules()):
+        if not isinstance(part, FSDPModule):  # FSDP gathers all of a unit's weights in one dtype
+            _shard(part, None, world, offload)
+    _shard(unit, None if scorer.compute_dtype == torch.float32 else scorer.compute_dtype, world, offload)
+    for name in _other_forward_methods(scorer, unit):
+        register_fsdp_forward_method(unit, name)
+
+
+def _shard(unit: nn.Module, rounded_to: torch.dtype | None, world: World, offload: bool) -> None:
     can_pin = devices.is_accelerator(world.device)
     sharded = fully_shard(
         unit,
@@ -40,8 +48,6 @@ def shard(scorer: Scorer, unit: nn.Module, world: World, offload: bool) -> None:
     # A sum, as the losses are already divided by the batch size. But workers that share a row each have its whole loss.
     sharded.set_gradient_divide_factor(float(world.cp_size))
     sharded.set_force_sum_reduction_for_comms(True)
-    for name in _other_forward_methods(scorer, unit):
-        register_fsdp_forward_method(unit, name)
 
 
 def round_weights(scorer: Scorer, unit: nn.Module, modules: list[nn.Module]) -> None:
@@ -86,8 +92,10 @@ def kept_whole(scorer: Scorer, world: World, cached_tokens: int, most_bytes: flo
         yield
     elif is_sharded:
         reshard(scorer, after_each_forward=False)
-        yield
-        reshard(scorer)
+        try:
+            yield
+        finally:
+            reshard(scorer)
     else:
         with weights_as(list(scorer.modules()), scorer.compute_dtype):
             yield

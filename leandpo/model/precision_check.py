@@ -1,7 +1,7 @@
 """Whether bfloat16 suits a model: a small batch's gradient as the run computes it, against float32's.
 
-Most models agree to a cosine of 0.99. Some with very large attention scores, such as Pythia, do not, though their
-losses look healthy. The check uses the loaded policy as it is sharded, and leaves no trace in the run.
+Most models agree to a cosine of 0.99. One with very large attention scores may not, though its losses look healthy.
+The check uses the loaded policy as it is sharded, and leaves no trace in the run.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from leandpo import devices
 from leandpo.architecture import modules_outside
+from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.logprobs import Scorer
 from leandpo.model.casting import with_weights_as
@@ -37,8 +38,8 @@ def check_precision(scorer: Scorer, blocks: list[nn.Module], examples: Sequence[
     figures = f"bfloat16's gradient has a cosine of {cosine:.3f} with float32's, and {ratio:.2f} times its norm."
     if cosine >= LOWEST_COSINE:
         return world.say(f"Precision check: {figures}")
-    world.say(
-        f"WARNING: on this model, {figures} Updates would be largely rounding noise. "
+    raise UserError(
+        f"on this model, {figures} Updates would be largely rounding noise. "
         "Train in float32: model.fsdp_policy_mp=null model.policy_dtype=float32"
     )
 

@@ -53,18 +53,19 @@ def _read(name: str, wanted: list[str], unwanted: list[str]) -> dict[str, bytes]
     def is_among(file: Path, patterns: list[str]) -> bool:
         return any(fnmatch(file.name, pattern) for pattern in patterns)
 
-    folder = Path(name) if Path(name).is_dir() else _download(name, wanted, [*unwanted, "*/*"])
+    folder = Path(name) if Path(name).is_dir() else _download(name, wanted)
     files = [file for file in sorted(folder.iterdir()) if file.is_file()] if folder else []
     return {file.name: file.read_bytes() for file in files if is_among(file, wanted) and not is_among(file, unwanted)}
 
 
-def _download(name: str, wanted: list[str], unwanted: list[str]) -> Path | None:
+def _download(name: str, wanted: list[str]) -> Path | None:
     """To the folder of the commit whose model or tokenizer was loaded."""
-    loaded = [try_to_load_from_cache(name, file) for file in ("config.json", "tokenizer_config.json")]
+    configs = ["config.json", "tokenizer_config.json"]  # asked for again, as the hub warns if nothing matches
+    loaded = [try_to_load_from_cache(name, file) for file in configs]
     folder = next((Path(file).parent for file in loaded if isinstance(file, str)), None)
     if folder and not is_offline_mode():
         try:
-            snapshot_download(name, revision=folder.name, allow_patterns=wanted, ignore_patterns=unwanted)
+            snapshot_download(name, revision=folder.name, allow_patterns=configs + wanted, ignore_patterns="*/*")
         except Exception as error:  # the network fails in many ways, and none should stop a run
             print(f"WARNING: checkpoints get only the downloaded side files of {name} ({type(error).__name__}).")
     return folder

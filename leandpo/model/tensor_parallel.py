@@ -157,8 +157,11 @@ def _sum_weight_gradients(module: nn.Module, mesh: DeviceMesh) -> None:
 
 
 @torch.no_grad()
-def check_gradients(weights: Mapping[str, Tensor], world: World) -> None:
-    """A weight that every worker of a group holds has the same gradient on each, unless the plan overlooks it."""
+def check_gradients(weights: Mapping[str, Tensor], world: World) -> set[str]:
+    """A weight that every worker of a group holds has the same gradient on each, unless the plan overlooks it.
+
+    Returns the weights that need no more checking. A gradient of zero shows nothing, as on LoRA's first update.
+    """
     sizes = {}
     for name, weight in weights.items():
         if weight.grad is not None and n_copies(weight) > 1:
@@ -171,3 +174,5 @@ def check_gradients(weights: Mapping[str, Tensor], world: World) -> None:
     partial = [name for name, (difference, size) in sizes.items() if difference > 0.1 * size + rounding]
     if wrong := next((names[-1] for names in gather(partial) if names), None):
         raise UserError(f"this model's tensor-parallel plan gives {wrong} a wrong gradient: use trainer=FSDPTrainer")
+    shown = {name for name, weight in weights.items() if n_copies(weight) == 1 or any(sizes.get(name, ()))}
+    return set().union(*gather(shown))

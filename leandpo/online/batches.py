@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
@@ -16,6 +17,7 @@ from leandpo.data.records import PAIR_SCORES
 from leandpo.errors import UserError
 from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.questions import TokenizedPrompt, text_of
+from leandpo.evaluation.reward_function import RewardFunction
 from leandpo.examples import Example
 from leandpo.online.prompts import Asked, columns_of, reward_of
 from leandpo.packing import by_example
@@ -23,7 +25,9 @@ from leandpo.parallel import gather, gather_by_example
 from leandpo.probe import blaming_the_model
 from leandpo.runtime import checkpoints
 from leandpo.runtime.base import TrainerBase
+from leandpo.runtime.continuity import REWARD_FAILED
 from leandpo.runtime.shared_sampling import sample_together
+from leandpo.runtime.signals import interrupting
 from leandpo.sampling import Continuation
 from leandpo.stop_tokens import stop_token_ids
 
@@ -39,6 +43,7 @@ class OnlineBatches(Batches):
     def __init__(self, trainer: TrainerBase) -> None:
         super().__init__(trainer.job.data.train, trainer.config)
         self.trainer, self.asked = trainer, Asked(trainer.job.data)
+        self.longest_response = trainer.job.data.longest_response
         self.reward, self.stops = reward_of(trainer.config, trainer.world.device), stop_token_ids(trainer.job.tokenizer)
 
     def starting_at(self, update: int) -> Iterator[list[Example]]:
@@ -67,6 +72,7 @@ class OnlineBatches(Batches):
         metrics = {
             "reward": fmean(map(fmean, rewards)),
             "length": fmean(len(each.tokens) for own in samples for each in own),
+            "finished": fmean(each.tokens[-1] in self.stops for own in samples for each in own),
             "ties": fmean(min(scores) == max(scores) for scores in rewards),
         }
         if self.trainer.needs.reference:
@@ -79,19 +85,20 @@ class OnlineBatches(Batches):
         trainer, online = self.trainer, self.trainer.config.online
         stream = [EVALUATION] if update is None else [TRAINING, update]
         generators = [np.random.default_rng([self.schedule.seed, *stream, place]) for place in range(len(questions))]
-        draws = torch.from_numpy(
-            np.stack([each.random((online.n_samples, online.max_new_tokens)) for each in generators])
-        )
+        shape = online.n_samples, online.max_new_tokens or self.longest_response
+        draws = torch.from_numpy(np.stack([each.random(shape) for each in generators]))
         with blaming_the_model("this model cannot be trained online, as it fails to sample"):
             return sample_together(trainer, trainer.policy, [q.tokens for q in questions], draws, online.temperature)
 
     def score(self, questions: list[TokenizedPrompt], samples: list[list[Continuation]]) -> list[list[float]]:
         """One worker scores each prompt, and by itself, so that not even the rounding depends on the sharding."""
         tokenizer, own, failure = self.trainer.job.tokenizer, {}, None
+        deadline = time.monotonic() + self.trainer.config.worker_timeout_secs / 2  # before the other workers give up
         try:
             for index in range(dist.get_rank(), len(questions), dist.get_world_size()):
                 texts = [text_of(tokenizer, questions[index], each.tokens, self.stops) for each in samples[index]]
-                own[index] = self.reward.rewards([questions[index].prompt] * len(texts), texts, Memo(None))
+                with interrupting(deadline) if isinstance(self.reward, RewardFunction) else nullcontext():
+                    own[index] = self.reward.rewards([questions[index].prompt] * len(texts), texts, Memo(None))
         except UserError as error:
             failure = str(error)
         shares, failures = zip(*gather((own, failure)), strict=True)
@@ -107,6 +114,7 @@ class OnlineBatches(Batches):
         folder = checkpoints.step_folder(trainer.job.run_dir, progress)
         if not gather(folder.exists())[0]:
             trainer.save()
+        (trainer.job.run_dir / f"{REWARD_FAILED}{progress.examples}").touch()
         return f". All {progress.updates} updates are saved: to go on, add local_run_dir={trainer.job.run_dir}"
 
     def with_reference(self, lists: list[Example], train: bool) -> list[Example]:

@@ -14,6 +14,7 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 
 from leandpo import checksums, code_identity, devices
+from leandpo.data.bare_prompts import with_template
 from leandpo.data.layouts import MAX_RESPONSES
 from leandpo.data.prepared import PROMPTS, Examples, PreparedData, build_once
 from leandpo.data.prompts import Prompt, distinct_prompts, in_order, save_prompts
@@ -23,7 +24,7 @@ from leandpo.data.splits import dataset_names, find_splits
 from leandpo.data.tokenization import Encoder, Tokenizer
 from leandpo.data.values import Skip, number
 from leandpo.errors import UserError, whole_number
-from leandpo.evaluation.questions import TokenizedPrompt, encode_prompts
+from leandpo.evaluation.questions import TokenizedPrompt, default_new_tokens, encode_prompts
 from leandpo.evaluation.reward_function import Reward, RewardFunction, reward_from
 from leandpo.evaluation.rewards import RewardModel
 from leandpo.loss_api import Needs
@@ -63,8 +64,8 @@ def check(config: DictConfig, needs: Needs, encoder: Encoder) -> None:
         raise UserError(f"online.n_samples is limited to {MAX_RESPONSES:,}")
     if type(online.temperature) not in (int, float) or not 0 < online.temperature < np.inf:
         raise UserError("online.temperature must be a number above 0, or a prompt's samples would all be the same")
-    needed = encoder.max_prompt_length + whole_number("online.max_new_tokens", online.max_new_tokens, 1)
-    if needed > encoder.max_length:
+    n_new = 0 if online.max_new_tokens is None else whole_number("online.max_new_tokens", online.max_new_tokens, 1)
+    if encoder.cuts and (needed := encoder.max_prompt_length + n_new) > encoder.max_length:
         raise UserError(
             f"a prompt of max_prompt_length={encoder.max_prompt_length} and online.max_new_tokens="
             f"{online.max_new_tokens} need {needed} tokens: lower one, or raise max_length={config.max_length}"
@@ -95,9 +96,11 @@ def prepare_prompts(config: DictConfig, tokenizer: Tokenizer, needs: Needs, cach
     n_eval = whole_number("n_eval_examples", config.n_eval_examples, 0)
     names = dataset_names(config.datasets)
     datasets = [find_splits(name, config.sources, str(cache_dir / "datasets"), with_test=n_eval > 0) for name in names]
+    datasets = with_template(datasets, encoder)
     held_out = distinct_prompts(datasets, held_out=True) if n_eval else {}
     found = distinct_prompts(datasets if n_eval else [(train, train) for train, _ in datasets], held_out=False)
-    training = {key: prompt for key, prompt in found.items() if key not in held_out}
+    held_out_ids = {prompt.id for prompt in held_out.values()}
+    training = {key: prompt for key, prompt in found.items() if prompt.id not in held_out_ids}
     if found and not any(prompt.text for prompt in found.values()):
         hint = "to ask a column of whole texts, name it in the source, as columns: {prompt: text}"
         raise UserError(f"every prompt of {', '.join(names)} is empty: {hint}")
@@ -117,7 +120,8 @@ def prepare_prompts(config: DictConfig, tokenizer: Tokenizer, needs: Needs, cach
     reading = ascii([sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, [q.tokens for q in evaluated]])
     asked = [*training.values(), *(question.prompt for question in evaluated)]
     fingerprint = f"{_digest([reading, *map(_line, asked)])}-{len(evaluated)}"
-    data = _store(train, evaluated, in_order(held_out), (n_responses, n_new), fingerprint, cache_dir)
+    shape = n_responses, n_new or default_new_tokens(encoder, asked), encoder.max_length
+    data = _store(train, evaluated, in_order(held_out), shape, fingerprint, cache_dir)
     print(f"Data: {len(train):,} training and {len(evaluated):,} evaluation prompts, kept in {data.entry}", flush=True)
     return data
 
@@ -126,15 +130,16 @@ def _store(
     train: list[TokenizedPrompt],
     evaluated: list[TokenizedPrompt],
     held_out: list[Prompt],
-    responses_shape: tuple[int, int],
+    responses_shape: tuple[int, int, int],  # how many, their most tokens, and the most with a prompt
     fingerprint: str,
     cache_dir: Path,
 ) -> PreparedData:
     """As an entry of the token cache, whose examples have stand-ins for the longest responses that may be drawn.
 
-    Those are stretches of the prompts' text. Only the dry run and the check of bfloat16 read them.
+    Those are stretches of the prompts' text. They give the sampler its length, and serve the dry run and the
+    check of bfloat16.
     """
-    questions, (n_responses, n_new) = train + evaluated, responses_shape
+    questions, (n_responses, n_new, max_length) = train + evaluated, responses_shape
     lines = "".join(_line(each.prompt) for each in questions)
 
     def build(folder: Path) -> None:
@@ -144,6 +149,7 @@ def _store(
         table = np.zeros(len(questions), [("spans", np.int64, (1 + n_responses, 2)), ("columns", [])])
         table["spans"][:, 0] = np.stack([lengths.cumsum() - lengths, lengths], 1)
         table["spans"][:, 1:] = [(index * n_new, n_new) for index in range(n_responses)]
+        table["spans"][:, 1:, 1] = np.minimum(n_new, max_length - lengths)[:, None]
         np.save(folder / "train.npy", table[: len(train)])
         np.save(folder / "eval.npy", table[len(train) :])
         (folder / ASKED).write_text(lines)

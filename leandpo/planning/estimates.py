@@ -106,6 +106,7 @@ class Setup:
     max_tokens: int | None  # micro_batch_tokens
     n_samples: int  # drawn at once in an evaluation
     frozen_weights: tuple[float, ...] = ()  # of each model in model.frozen
+    frozen_stay: bool = False  # in memory, since no cache can hold their values
     cp_size: int = 1
     offloads_activations: bool = False
     fixed_shapes: bool = False
@@ -151,7 +152,8 @@ def stored(shape: Shape, setup: Setup) -> dict[str, float]:
     """What a worker keeps between updates, and its gradients: on its device, or on the host if it offloads."""
     in_blocks, outside = shape.layers * shape.block_weights, shape.outer_weights + shape.idle_weights
     base = in_blocks * (0.5 if setup.adapter == "qlora" else setup.weight_size) + outside * setup.weight_size
-    weights = base * (1 + (setup.reference == "model") * setup.reference_weights / shape.weights)
+    others = (setup.reference == "model") * setup.reference_weights + setup.frozen_stay * sum(setup.frozen_weights)
+    weights = base * (1 + others / shape.weights)
     if setup.adapter != "none":  # trained embeddings replace the base's
         weights += setup.trained_bytes - setup.trains_head * shape.outer_weights * setup.weight_size
     trained = setup.trained_bytes / setup.shards

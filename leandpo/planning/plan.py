@@ -15,6 +15,7 @@ from leandpo import devices
 from leandpo.architecture import cached_per_token
 from leandpo.batching import Schedule, is_online, split_evenly
 from leandpo.data.prepared import PreparedData
+from leandpo.errors import UserError
 from leandpo.model.adapters import has_adapter
 from leandpo.model.assembly import has_fixed_shapes
 from leandpo.model.precision import Precision
@@ -26,7 +27,6 @@ from leandpo.reference import moves
 from leandpo.runtime import disk
 from leandpo.runtime.checks import Checked, trainer_class
 from leandpo.runtime.folders import make_folder
-from leandpo.runtime.opening import warning_of_warmup
 from leandpo.sampling import SAMPLING_TOKENS, sample_length
 
 N_BATCHES = 32  # that are looked at: of the heaviest for the memory, and at even ranks for the time
@@ -50,13 +50,13 @@ class Plan:
 
 
 def show_plan(config: DictConfig, checked: Checked, data: PreparedData, run_dir: Path | None, cache_dir: Path) -> Plan:
+    if run_dir and (run_dir / "plan.json").exists() and b'"would_fit"' not in (run_dir / "plan.json").read_bytes():
+        raise UserError(f"a dry run would overwrite {run_dir / 'plan.json'}: choose another local_run_dir")
     n_workers = cards.count_planned_workers(config)
     card = cards.find_card(config, n_workers)
     setup = setup_of(config, checked, trainer_class(config).tp_size(config, n_workers), n_workers, card)
     plan = Planner(config, data, checked, card).plan(setup)
     print(describe(plan, card, n_workers, run_dir or cache_dir))
-    if warning := warning_of_warmup(config, plan.updates):
-        print(warning)
     if is_online(config):
         per_token = cached_per_token(checked.policy.config()) * setup.compute_size / setup.tp_size
         cache = f"a KV cache of up to {(config.sampling_tokens or SAMPLING_TOKENS) * per_token / 1e9:.1f} GB"
@@ -239,6 +239,7 @@ def setup_of(config: DictConfig, checked: Checked, tp_size: int, n_workers: int,
         max_tokens=config.get("micro_batch_tokens"),
         n_samples=n_samples * config.sample_during_eval * (not needs.classifier),
         frozen_weights=tuple(checked.skeletons[source].num_parameters() for source in checked.frozen.values()),
+        frozen_stay=is_online(config),
         cp_size=config.trainer.get("cp_size", 1),
         offloads_activations=config.get("activation_offload", False) and card.kind != "cpu",
         fixed_shapes=has_fixed_shapes(config),

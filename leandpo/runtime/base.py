@@ -163,8 +163,8 @@ class TrainerBase:
         loss.to(self.world.loss_device)
         for weight in loss.parameters():
             dist.broadcast(weight.data, src=0)
-        if not type(loss).__module__.startswith("leandpo."):  # the tests have checked those
-            watch_first_micro_batch(loss, self.world.loss_device, self.world.say)
+        if not (self.job.checkpoint or type(loss).__module__.startswith("leandpo.")):  # the tests have checked ours
+            watch_first_micro_batch(loss, self.world.loss_device)
         return loss
 
     def load_frozen_model(self, name: str) -> Reference:
@@ -173,7 +173,7 @@ class TrainerBase:
         scorer, _ = self.load(job.frozen[name], Precision.of_reference(self.config.model), trainable=False)
         if not self.batches.known_in_advance:
             return LiveReference(scorer)
-        folder = reference_cache.folder_for(job, scorer, self.rounds_weights(), FROZEN + name)
+        folder = reference_cache.folder_for(job, scorer, self.rounds_weights(), type(self), FROZEN + name)
         cache = fill_cache(self, scorer, folder, f"Frozen model {name}")
         del scorer, _
         gc.collect()
@@ -210,6 +210,8 @@ class TrainerBase:
             source, precision.weights, config, len(job.tokenizer), trainable, job.trains_new_tokens, world.is_main
         )
         scorer = assembly.scorer_for(model, config, world, precision.compute)
+        if self.loss.is_policy_gradient and is_online(config):
+            scorer.temperature = config.online.temperature
         blocks = find_blocks(model, config.model.block_name if trainable else None)
         assembly.onto_workers(scorer, blocks, config, trainable, self.shard)
         assembly.probe_on_workers(scorer, job.max_length, world)
@@ -225,7 +227,7 @@ class TrainerBase:
             self.log_samples("reference_samples", scorer)
 
     def cache_reference(self, scorer: Scorer) -> ReferenceCache:
-        folder = reference_cache.folder_for(self.job, scorer, self.rounds_weights())
+        folder = reference_cache.folder_for(self.job, scorer, self.rounds_weights(), type(self))
         return fill_cache(self, scorer, folder, "Reference")
 
     def score_for_cache(self, scorer: Scorer, batch: list[Example], train: bool) -> dict[bytes, np.ndarray]:
@@ -246,8 +248,8 @@ class TrainerBase:
         """Count and log an update. Returns whether any worker has caught a stop signal."""
         self.progress.updates += 1
         self.progress.examples += len(batch)
-        if self.progress.updates == 1 and self.world.is_main:
-            self.loss_optimizer.warn_if_left_out()
+        if self.progress.updates == 1:
+            self.loss_optimizer.check_not_left_out()
         record |= self.batches.metrics
         record |= self.speed(batch, time.perf_counter() - started)
         peak_memory, n_signals = largest(devices.peak_memory(self.world.device), len(caught))

@@ -183,6 +183,10 @@ def load_training_state(
     try:
         reader = safe_loading.Reader(folder / "resume")
         stored = reader.read_metadata().state_dict_metadata
+        has_stepped = {key.rpartition(".")[0] for key in stored}
+        for name, weight in weights.items():
+            if f"optimizer.{name}" not in has_stepped:  # a fork had frozen it
+                optimizer.state.pop(weight, None)
         exported = {name: weight for name, weight in weights.items() if f"model.{name}" not in stored}
         state = _training_state(weights, optimizer, loss, exported) | dict(more or {})
         dcp.load(state, storage_reader=reader, planner=safe_loading.Planner())

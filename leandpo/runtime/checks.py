@@ -1,7 +1,8 @@
 """Refuse a config that cannot work, before any weights load."""
 
-import os
+from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from leandpo.architecture import find_blocks, head_of, max_positions
 from leandpo.batching import is_online
+from leandpo.data.splits import dataset_names, dataset_options
 from leandpo.errors import UserError, import_target
 from leandpo.loss_api import Needs
 from leandpo.loss_config import build_for_model, build_loss
@@ -28,7 +30,8 @@ from leandpo.model.weights import (
 )
 from leandpo.optimizers import DECAYS, step_on_stand_ins
 from leandpo.reference import moves
-from leandpo.runtime import command, routes
+from leandpo.runtime import routes
+from leandpo.runtime.earlier_settings import RATIO
 from leandpo.runtime.provenance import Code, identify
 from leandpo.runtime.settings import check_keys
 
@@ -52,7 +55,7 @@ def check_config(config: DictConfig) -> None:
     if not isinstance(config.wandb, DictConfig):
         raise UserError("wandb is a group of keys: to turn it off, set wandb.enabled=false")
     for key in ("name_or_path", "tokenizer_name_or_path", "archive", "reference"):
-        if config.model[key] is not None:
+        if not isinstance(config.model[key], str | None):
             config.model[key] = str(config.model[key])  # the command line reads a folder named 7 as a number
     check_keys(config)
     if config.n_epochs is None and config.n_examples is None:
@@ -63,7 +66,10 @@ def check_config(config: DictConfig) -> None:
         raise UserError(f"set {min(shadowed)} by its own key, not in optimizer_kwargs")
     if config.max_grad_norm == 0:
         raise UserError("max_grad_norm=0 would erase every gradient; null turns clipping off")
-    _check_schedule(config)
+    if config.lr_schedule not in DECAYS:
+        raise UserError(f"unknown lr_schedule {config.lr_schedule!r}: choose from {', '.join(DECAYS)}")
+    if (config.warmup_steps or 0) > 1 and config.warmup_steps % 1:
+        raise UserError(f"warmup_steps={config.warmup_steps} must be a whole number, or below 1 a share of the updates")
     online = config.get("online", {})
     if not isinstance(online, dict | DictConfig):
         raise UserError("online is a group of keys: to turn it on, set online.n_samples=4")
@@ -78,19 +84,6 @@ def check_config(config: DictConfig) -> None:
     _check_optimizer(config)
     if has_adapter(config):
         _check_adapter(config)
-
-
-def _check_schedule(config: DictConfig) -> None:
-    if config.lr_schedule not in DECAYS:
-        raise UserError(f"unknown lr_schedule {config.lr_schedule!r}: choose from {', '.join(DECAYS)}")
-    if (ratio := config.get("warmup_ratio")) is None:
-        return
-    if ratio > 1:
-        raise UserError(f"warmup_ratio={ratio} must be a share of the updates, from 0 to 1: a count is warmup_steps")
-    # warmup_steps always has a value, so only the command line shows that somebody meant it.
-    typed = {argument.partition("=")[0].lstrip("+") for argument in command.typed}
-    if "warmup_steps" in typed and os.environ.get("RANK", "0") == "0":
-        print(f"WARNING: warmup_ratio={ratio} takes the place of warmup_steps. To use that, set warmup_ratio=null.")
 
 
 def _check_optimizer(config: DictConfig) -> None:
@@ -119,17 +112,23 @@ def trainer_class(config: DictConfig) -> Any:
 def check_models(config: DictConfig, n_workers: int, more_code: tuple = ()) -> Checked:
     """`more_code` is what the run's numbers depend on besides its loss and trainer, as `Code.of` takes it."""
     loss, trainer = build_loss(config.loss), trainer_class(config)
+    for name in dataset_names(config.datasets):
+        if loader := dataset_options(name, config.sources).loader:
+            with suppress(ImportError, ValueError):  # now, so that the run's record has its code
+                import_module(loader.rpartition(".")[0])
     code = Code.of(type(loss), trainer, *more_code)
     needs, policy = Needs.of(loss), policy_source(config.model)
     reference = reference_source(config.model) if needs.reference else None
     if config.model.reference is not None and reference is None:
         raise UserError(f"model.reference is set, but loss={config.loss.name} uses no reference")
-    if config.loss.name == "rloo" and not is_online(config):
-        print("WARNING: loss=rloo is RLOO only on the policy's own samples. For those, set online.n_samples.")
     frozen = frozen_sources(config.model)
     if missing := [name for name in needs.frozen if name not in frozen]:
         raise UserError(f"loss={config.loss.name} reads a frozen model: add +model.frozen.{missing[0]}=<a model>")
-    if frozen and all(kind.__module__.startswith(("leandpo.", "trainers")) for kind in (type(loss), trainer)):
+    if (
+        frozen
+        and not needs.frozen
+        and all(kind.__module__.startswith(("leandpo.", "trainers")) for kind in (type(loss), trainer))
+    ):
         print(f"WARNING: model.frozen is set, but loss={config.loss.name} reads no frozen model.")
     if scorers := [name for name in frozen if reward_head.is_reward_model(frozen[name])]:
         raise UserError(
@@ -157,16 +156,30 @@ def check_models(config: DictConfig, n_workers: int, more_code: tuple = ()) -> C
     loss = build_for_model(config, skeletons[policy], tokenizer)
     if needs.classifier:
         reward_head.check_head(loss)
-    elif any(map(reward_head.is_reward_model, filter(None, [policy, reference]))):
-        print(
-            "WARNING: this run takes a reward model for a language model, though its LM head was not trained with it."
-        )
     check_optimizer(config, loss)
     routes.check_loss_fits_device(loss, needs)
     _check_new_tokens(skeletons[policy], policy, tokenizer)
     known_tokens = vocabulary_of(policy) if has_adapter(config) else None
     n_known = len(known_tokens) if known_tokens else policy.config().get_text_config().vocab_size
     return Checked(needs, policy, reference, skeletons, tokenizer, len(tokenizer) > n_known, code, max_length, frozen)
+
+
+def check_new_run(config: DictConfig, checked: Checked) -> None:
+    """What would give wrong numbers. A run that an earlier release began with one of these still goes on."""
+    for source, model in checked.skeletons.items():
+        if (positions := max_positions(model.config)) and checked.max_length > positions:
+            raise UserError(f"max_length={config.max_length} is above the {positions} positions of {source.base}")
+        if not checked.needs.classifier and reward_head.is_reward_model(source):
+            raise UserError(f"{source.adapter or source.base} is a reward model, whose LM head was not trained with it")
+    if config.model.policy_dtype == "bfloat16" and not has_adapter(config):
+        raise UserError(
+            "bfloat16 weights would round most updates away. For mixed precision, "
+            "set model.fsdp_policy_mp=bfloat16 in place of model.policy_dtype=bfloat16"
+        )
+    if build_loss(config.loss).is_policy_gradient and not is_online(config):
+        raise UserError(f"loss={config.loss.name} needs the policy's own samples: set online.n_samples and a reward")
+    if RATIO in config:
+        raise UserError(f"there is no {RATIO}: a warmup_steps below 1 is a share of the updates")
 
 
 def _check_new_tokens(model: PreTrainedModel, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -181,9 +194,6 @@ def _check_new_tokens(model: PreTrainedModel, source: Source, tokenizer: PreTrai
 def check_model(config: DictConfig, source: Source, is_policy: bool) -> PreTrainedModel:
     """Returns the model's skeleton, for further checks."""
     model_config = source.config()
-    positions = max_positions(model_config)
-    if positions and (config.max_length or 0) > positions:
-        raise UserError(f"max_length={config.max_length} is above the {positions} positions of {source.base}")
     if getattr(model_config, "quantization_config", None):
         raise UserError(f"{source.base} is already quantised: name the plain model, with adapter=qlora if need be")
     if source.adapter:

@@ -9,9 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
+from leandpo.errors import CONTROL
+from leandpo.runtime.settings import escaped
 from leandpo.runtime.signals import STOPPED
 
 typed: list[str] = []  # the script and its arguments. Empty if a program made the config itself
@@ -19,7 +22,7 @@ to_resume: list[str] | None = None  # where that is another command: a sweep's
 
 
 def under_torchrun() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    return {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys()
 
 
 def parses(argument: str) -> bool:
@@ -52,14 +55,14 @@ def override(key: str, value: object) -> str:
     text = str(value)
     if re.fullmatch(r"[A-Za-z/][\w./+-]*", text, re.ASCII):
         return f"{key}={text}"
-    return "{}='{}'".format(key, text.replace("'", "\\'"))
+    return f"{key}={QuotedString(text, Quote.single).with_quotes()}"
 
 
 def with_overrides(command: list[str], **values: object) -> list[str]:
     """Hydra wants all overrides side by side, so the new ones go where the old ones are."""
     kept = [part for part in command if part.partition("=")[0].lstrip("+") not in values]
     place = max((index + 1 for index, part in enumerate(kept) if index and is_override(part)), default=len(kept))
-    return [*kept[:place], *(override(key, value) for key, value in values.items()), *kept[place:]]
+    return [*kept[:place], *(override(key, escaped(value)) for key, value in values.items()), *kept[place:]]
 
 
 def is_override(argument: str) -> bool:
@@ -69,10 +72,16 @@ def is_override(argument: str) -> bool:
 def as_text(command: list[str]) -> str:
     """For a shell."""
     if under_torchrun():
-        return f"torchrun <its options> {shlex.join(command)}"
+        return f"torchrun <its options> {_for_shell(command)}"
     python = Path(sys.executable)
     is_active = str(python.parent) == os.environ.get("PATH", "").partition(os.pathsep)[0]
-    return shlex.join([python.name if is_active else str(python), *command])
+    return _for_shell([python.name if is_active else str(python), *command])
+
+
+def _for_shell(words: list[str]) -> str:
+    """A control character leaves its quotes for $'...', so that it does not steer the terminal."""
+    as_bytes = r"\x{:02x}".format
+    return CONTROL.sub(lambda found: f"'$'{''.join(map(as_bytes, os.fsencode(found[0])))}''", shlex.join(words))
 
 
 @contextmanager

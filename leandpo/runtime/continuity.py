@@ -1,4 +1,4 @@
-"""Whether a resumed or repeated run has what it began with. Other data or weights are refused, other code is named."""
+"""Whether a resumed or repeated run has what it began with: the same data, weights and code."""
 
 from pathlib import Path
 from typing import Any
@@ -7,11 +7,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from leandpo.errors import UserError
 from leandpo.model.weights import Source
-from leandpo.runtime import extra_state
 from leandpo.runtime.provenance import Code
 
 FROZEN = "frozen model "  # before its name, among a run's fingerprints
-BUILT_IN_TRAINERS = ("BasicTrainer", "FSDPTrainer", "TensorParallelTrainer")
+REWARD_FAILED = ".reward-failed-at-"  # and the examples seen: from there a run may go on with a mended function
 
 
 def check_same_inputs(info: DictConfig, data: str, sources: dict[str, Source], run_dir: Path, otherwise: str) -> None:
@@ -29,14 +28,22 @@ def check_same_inputs(info: DictConfig, data: str, sources: dict[str, Source], r
     raise UserError(f"the {' and '.join(changed)} changed since {run_dir} began. {advice}")
 
 
-def changed_code(info: DictConfig, code: Code, examples: float) -> str | None:
-    """What differs from the code that trained the run up to so many examples."""
-    if before := history_before(info, examples):
-        parts = [part for part, identity in code.identity.items() if before[-1].get(part, identity) != identity]
-        if len(before[-1]) > 1:
-            return f"the code of the {' and the '.join(parts)} changed" if parts else None
-    is_same_commit = info.get("git_commit") == code.commit and not code.diff
-    return None if is_same_commit else "the code, which its release did not record, may have changed"
+def edited_code(info: DictConfig, code: Code, examples: float) -> list[str] | None:
+    """The parts that differ from what trained the run so far. None if that was another release, so none can tell."""
+    before = history_before(info, examples)[-1]
+    if before.get("release") != code.identity["release"]:
+        return None
+    return [part for part, identity in code.identity.items() if before.get(part, identity) != identity]
+
+
+def check_same_code(info: DictConfig, code: Code, examples: int, run_dir: Path) -> None:
+    if (edited := edited_code(info, code, examples)) is None:
+        print(f"{run_dir} began under another release. CHANGELOG.md says which runs to repeat.")
+    elif edited and not (edited == ["reward function"] and (run_dir / f"{REWARD_FAILED}{examples}").exists()):
+        raise UserError(
+            f"the code of the {' and the '.join(edited)} changed since {run_dir} was trained, and a folder is one "
+            "experiment. Undo the edit, or choose a new local_run_dir"
+        )
 
 
 def history_before(info: DictConfig, examples: float) -> list[dict[str, Any]]:
@@ -48,12 +55,3 @@ def history_before(info: DictConfig, examples: float) -> list[dict[str, Any]]:
 def history_with(history: list[dict[str, Any]], code: Code, examples: int) -> list[dict[str, Any]]:
     is_same = history and history[-1] == {**code.identity, "from": history[-1]["from"]}
     return history if is_same else [*history, {"from": examples, **code.identity}]
-
-
-def check_trainer(before: str, now: str, checkpoint: Path) -> None:
-    """The built-in trainers stand in for each other, but not for a fork's, whose name config.yaml would lose."""
-    was_ours, is_ours = (target.rpartition(".")[2] in BUILT_IN_TRAINERS for target in (before, now))
-    if is_ours and not was_ours and (checkpoint / extra_state.FILE).exists():
-        raise UserError(f"{checkpoint} has extra state, but {now} has none: add trainer._target_={before}")
-    if before != now and not (was_ours and is_ours):
-        print(f"WARNING: this run had trainer._target_={before}, and goes on with {now}.")

@@ -5,6 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,15 @@ from leandpo.errors import UserError
 from leandpo.files import atomically, read_yaml
 from leandpo.model.checkpoint_info import CHECKPOINT_INFO, moved_along
 from leandpo.redaction import redacted_tree
-from leandpo.runtime import checkpoints
-from leandpo.runtime.metrics import METRICS
+from leandpo.runtime import checkpoints, earlier_settings
+from leandpo.runtime.metrics import LOGS, METRICS
 from leandpo.runtime.provenance import git, installed_packages
-from leandpo.runtime.settings import PLACES, check_same_numbers, flatten
+from leandpo.runtime.settings import PLACES, check_same_numbers, escaped, flatten
 
-FORMAT_VERSION = 2  # format 1 has no run_info.code, starts.jsonl, code.diff, console.log or held_out.jsonl
+FORMAT_VERSION = 3  # docs/runs.md says what the earlier ones lack
+# What a run writes, replaces or deletes in its folder.
+WRITTEN = ["config.yaml", *LOGS, "by_example.jsonl", "starts.jsonl", "console.log", "code", "code.diff", HELD_OUT]
+WRITTEN += [TRAINED, checksums.FILE, "config.tmp", "record.tmp", "prompts.tmp", "policy.tmp"]
 LIBRARIES = ("leandpo", "torch", "transformers", "datasets", "tokenizers", "peft", "bitsandbytes")
 
 
@@ -43,10 +47,17 @@ def make_folder(folder: Path) -> Path:
     return folder
 
 
-def check_folder(config: DictConfig, run_dir: Path) -> None:
-    """Refuse one that holds a run with other settings."""
+def claim_folder(config: DictConfig, run_dir: Path) -> bool:
+    """Whether it holds a run already. Refuses one with other settings, and files that a run would overwrite."""
     if saved := earlier_config(run_dir):
-        check_same_numbers(saved, config, with_places=False)
+        earlier_settings.keep_stored(config, saved)
+        check_same_numbers(saved, config)
+    elif in_the_way := [name for name in WRITTEN if os.path.lexists(run_dir / name)]:
+        with suppress(OSError, UserError):
+            if "run_info" in (own := read_yaml(run_dir / "config.yaml")) and own.local_run_dir == str(run_dir):
+                return False  # a run that never got as far as an update
+        raise UserError(f"a run would overwrite {run_dir / in_the_way[0]}: choose another local_run_dir")
+    return bool(saved)
 
 
 def earlier_config(run_dir: Path) -> Any:
@@ -69,6 +80,8 @@ def read_config(run_dir: Path) -> Any:
             raise UserError(f"{run_dir / 'config.yaml'} is damaged. Restore it from a copy")
     if (version := OmegaConf.select(config, "run_info.format_version", default=1)) > FORMAT_VERSION:
         raise UserError(f"{run_dir} is a run folder of format {version}: upgrade leandpo to open it")
+    if version < 3 and "run_info" in config:
+        earlier_settings.upgrade(config)
     return config
 
 
@@ -85,9 +98,9 @@ def with_paths_found(config: DictConfig, run_dir: Path) -> Any:
         return now if os.path.exists(now) else value
 
     config = copy.deepcopy(config)
-    for key, value in flatten(OmegaConf.to_container(config)).items():
+    for key, value in flatten(OmegaConf.to_container(config, resolve=True)).items():
         if PLACES.fullmatch(key) and not key.endswith(".loader") and found(value) != value:
-            OmegaConf.update(config, key, found(value))
+            OmegaConf.update(config, key, escaped(found(value)))
     return config
 
 

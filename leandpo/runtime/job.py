@@ -26,8 +26,10 @@ from leandpo.parallel import World
 from leandpo.redaction import learn_secrets
 from leandpo.runtime import checkpoints, console, continuity, disk
 from leandpo.runtime.checks import Checked
+from leandpo.runtime.earlier_settings import OLD_WARMUP
 from leandpo.runtime.folders import FORMAT_VERSION, describe_run, earlier_config, keep_prompts, write_config
 from leandpo.runtime.provenance import Code, record_start
+from leandpo.runtime.settings import escaped
 
 
 @dataclass(frozen=True)
@@ -71,13 +73,11 @@ def make_job(config: DictConfig, checked: Checked, data: PreparedData, run_dir: 
         if checking:
             checking.result()
     examples = checkpoints.read_progress(checkpoint).examples if checkpoint else 0
-    if checkpoint and (change := continuity.changed_code(saved.run_info, checked.code, examples)):
-        print(f"WARNING: {change} since {run_dir} was trained. For a run of today's code, choose a new local_run_dir.")
+    if examples:
+        continuity.check_same_code(saved.run_info, checked.code, examples, run_dir)
     if checkpoint == final:
         print(f"The run in {run_dir} has already finished.")
         return None
-    if checkpoint:
-        continuity.check_trainer(saved.trainer._target_, config.trainer._target_, checkpoint)
     n_trained = disk.count_trained(config, checked.skeletons[policy], checked.trains_new_tokens)
     n_frozen = count_frozen(checked.skeletons[policy])
     disk.check_room(config, n_trained, Schedule.of(config, len(data.train)), run_dir, n_frozen)
@@ -111,7 +111,8 @@ def _check_new_run(config: DictConfig, checked: Checked, data: PreparedData, sou
         info = config.run_info
         known = {kind: source for kind, source in sources.items() if kind in info.fingerprints}
         continuity.check_same_inputs(info, data.fingerprint, known, repeated, "start a new run with train.py")
-        if change := continuity.changed_code(info, checked.code, examples=1):
+        if (edited := continuity.edited_code(info, checked.code, examples=1)) != []:
+            change = f"the code of the {' and the '.join(edited)} changed" if edited else "leandpo was upgraded"
             if info.get("needs_its_code") and "code" in info:
                 raise UserError(
                     f"{change} since {repeated} began, in a file that it did not record: leave out --its-code"
@@ -138,19 +139,19 @@ def _record(
     info = describe_run(fingerprints) | {"hub_revisions": revisions}
     if saved and examples:
         info = dict(saved.run_info)
-    elif saved:  # it starts again from nothing, as the same run in wandb
-        info["id"] = saved.run_info.id
+    elif saved:  # it starts again from nothing, as the same run
+        info |= {key: saved.run_info[key] for key in ("id", OLD_WARMUP) if key in saved.run_info}
     history = continuity.history_before(saved.run_info, examples) if saved else []
-    info |= {"format_version": FORMAT_VERSION, "token_rules": data.rules, "cwd": os.getcwd()}
+    info |= {"format_version": FORMAT_VERSION, "token_rules": data.rules, "cwd": escaped(os.getcwd())}
     info["code"] = continuity.history_with(history, code, examples)
     info["fingerprints"] = info.pop("fingerprints")  # last, so that a file that was cut short lacks them
     with open_dict(config):
         config.pop("run_info", None)
         config.run_info = info
-    learn_secrets(OmegaConf.to_container(config))
+    learn_secrets(OmegaConf.to_container(config, resolve=True))
+    write_config(run_dir, config)  # first, as it marks the other files as ours
     record_start(run_dir, code, examples, revisions)
     keep_prompts(run_dir, data)
-    write_config(run_dir, config)
     console.copy_to(run_dir)
 
 

@@ -9,6 +9,7 @@ import os
 import pickle
 import re
 import signal
+import socket
 import sys
 import time
 import traceback
@@ -50,6 +51,8 @@ def count_workers(config: DictConfig) -> int:
     n_gpus = count_gpus()
     if under_torchrun():
         return int(os.environ["WORLD_SIZE"])
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
+        raise UserError("RANK and WORLD_SIZE are set, but not LOCAL_RANK: start train.py with torchrun on each machine")
     if (kind := devices.kind_here()).needs_torchrun and config.n_workers != 1:
         raise UserError(f"on a {kind.name}, torchrun has to start the workers (docs/tpu.md): or set n_workers=1")
     if n_gpus and (config.n_workers or 0) > n_gpus:
@@ -71,10 +74,12 @@ def _start_workers(config: DictConfig, prepare: Callable, work: Callable, timeou
     if n_workers == 1:  # in this process, where a debugger can reach it
         return _work_in_group(work, job, dist.HashStore(), 0, 0, 1, timeout)
 
-    try:
-        store = dist.TCPStore("127.0.0.1", config.fsdp_port or 0, is_master=True)
-    except dist.DistNetworkError:
+    try:  # the store's own socket would take the pickled job from any host
+        listener = socket.create_server(("127.0.0.1", config.fsdp_port or 0))
+    except OSError:
         raise UserError(f"fsdp_port={config.fsdp_port} is not free; null takes any free port") from None
+    host, port = listener.getsockname()
+    store = dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
     _publish(store, job)  # as an argument, it would block each start until that worker had done its imports
     context: Any = multiprocessing.get_context(START_METHOD)
     workers = [
@@ -173,6 +178,8 @@ def _work_in_group(
     work: Callable, job: Any, store: dist.Store, rank: int, local_rank: int, n_workers: int, timeout: timedelta
 ) -> None:
     backend = devices.claim(local_rank)
+    for library in () if under_torchrun() else ("GLOO", "NCCL"):  # workers on one machine need listen to no other
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     try:
         dist.init_process_group(backend, store=store, rank=rank, world_size=n_workers, timeout=timeout)
     except RuntimeError as error:
@@ -183,7 +190,7 @@ def _work_in_group(
         advice = "name the network interface that they share, as in GLOO_SOCKET_IFNAME=eth0"
         raise UserError(f"the workers cannot connect ({str(error).splitlines()[0]}): {advice}") from None
     if isinstance(job, Job):  # a fork's `prepare` may return anything
-        learn_secrets(OmegaConf.to_container(job.config))
+        learn_secrets(OmegaConf.to_container(job.config, resolve=True))
         console.copy_to(job.run_dir)
     try:
         with _explaining_failures(timeout), explaining_file_errors():

@@ -1,6 +1,7 @@
 """Averaging metrics over workers, and logging them to files in the run folder, the console and wandb."""
 
 import json
+import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from leandpo.redaction import redacted, redacted_tree
 from leandpo.runtime.table import Table
 
 LOGS = METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
+AXIS = "counters/examples"
 SHOWN: tuple[str, ...] = ()  # beside table.py's, the console shows the metrics with one of these in their names
 
 
@@ -67,11 +69,14 @@ class Log:
         self.interval, self.last_shown = config.minimum_log_interval_secs, -float("inf")
         self.table = Table()
         self.wandb: Any = None
+        self.sends_samples = config.wandb.samples
         self.written = {name: _cut_back(run_dir / name, sizes.get(name, 0)) for name in LOGS if self.active}
         self.unwritten = dict.fromkeys(LOGS, b"")
         if self.active and config.wandb.enabled and not config.debug:
             with self._sparing_the_run():
                 self.wandb = _start_wandb(config, run_dir)
+                if self.wandb:  # wandb's own step cannot go back, as a run does when it resumes after a crash
+                    self.wandb.define_metric("*", step_metric=AXIS)
 
     def metrics(self, record: dict[str, float], always_show: bool = False) -> None:
         if not self.active:
@@ -82,20 +87,20 @@ class Log:
             tqdm.write(self.table.lines(record, SHOWN))
             if self.wandb:
                 with self._sparing_the_run():
-                    self.wandb.log(record, step=record["counters/examples"])
+                    self.wandb.log(record)
 
     def samples(self, table: str, step: int, prompts: list[str], samples: list[str]) -> None:
         if not self.active:
             return
         new = [{"table": table, "step": step, "prompt": p, "sample": s} for p, s in zip(prompts, samples, strict=True)]
         self._append(SAMPLES, new)
-        if self.wandb:
+        if self.wandb and self.sends_samples:
             import wandb
 
             columns = ["step", "prompt", "sample"]
             with self._sparing_the_run(), open(self.run_dir / SAMPLES) as file:
                 rows = [[row[column] for column in columns] for row in map(json.loads, file) if row["table"] == table]
-                self.wandb.log({table: wandb.Table(columns=list(columns), data=rows)}, step=step)
+                self.wandb.log({table: wandb.Table(columns=list(columns), data=rows), AXIS: step})
 
     def _append(self, name: str, records: list[dict[str, Any]]) -> None:
         """What cannot be written now is kept, and written with the next records."""
@@ -158,18 +163,25 @@ def _start_wandb(config: DictConfig, run_dir: Path) -> Any:
     import wandb  # it takes seconds, and only one worker needs it
 
     sys.argv[1:] = map(redacted, sys.argv[1:])  # it records them
-    settings = redacted_tree(OmegaConf.to_container(config))
-    names = {"entity": config.wandb.entity, "project": config.wandb.project, "name": config.exp_name}
-    quiet = wandb.Settings(quiet=True)  # or a run would end in thirty lines of its summary
-    start = partial(wandb.init, **names, id=config.run_info.id, config=settings, dir=run_dir, settings=quiet)
+    settings = redacted_tree(OmegaConf.to_container(config, resolve=True))
+    names = {"entity": config.wandb.entity, "project": config.wandb.project, "name": settings["exp_name"]}
+    # Numbers and the config only: what a run prints may quote its data. `quiet` spares thirty lines of summary.
+    options = wandb.Settings(console="off", save_code=False, x_disable_meta=True, x_save_requirements=False, quiet=True)
+    start = partial(
+        wandb.init, **names, id=config.run_info.id, config=settings, dir=run_dir, settings=options, resume="allow"
+    )
     mode: Any = wandb.setup().settings.mode
     if mode != "online":
         return start(mode=mode)
     try:
         if wandb.login(prompt=False):
-            return start(mode="online", resume="allow")
+            run = start(mode="online")
+            sent = "metrics, config, held-out prompts and samples" if config.wandb.samples else "metrics and config"
+            print(f"This run's {sent} go to {run.url} (wandb.enabled=false keeps them here).", flush=True)
+            return run
         problem = "is not logged in"
     except wandb.Error as error:  # no network, or a key that has expired
         problem = f"cannot connect ({' '.join(str(error).split()):.200})"
-    print(f"wandb {problem}, so it logs offline; `wandb sync` uploads the run later.", flush=True)
+    upload = shlex.join(["wandb", "sync", str(run_dir / "wandb")])
+    print(f"wandb {problem}, so it logs offline; `{upload}` uploads the run later.", flush=True)
     return start(mode="offline")

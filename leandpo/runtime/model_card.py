@@ -23,7 +23,7 @@ from leandpo.files import atomically
 from leandpo.model.adapters import has_adapter
 from leandpo.model.precision import Precision
 from leandpo.model.weights import Source
-from leandpo.redaction import redacted
+from leandpo.redaction import redacted, redacted_tree
 from leandpo.reference import moves
 from leandpo.runtime.checkpoints import Progress
 from leandpo.runtime.job import Job
@@ -114,9 +114,7 @@ def write_for_merged(adapter: Path, folder: Path) -> None:
 def _settings_in_use(config: DictConfig) -> dict[str, Any]:
     names = set(dataset_names(config.datasets))  # each is a source's name or its path
     others = [name for name in config.sources if not {name, OmegaConf.select(config.sources, f"{name}.path")} & names]
-    unused = [f"sources.{name}." for name in others] + ["online."] * (not is_online(config))
-    unused += ["warmup_ratio" if config.get("warmup_ratio") is None else "warmup_steps"]
-    settings = without_places(settings_of(config))
+    settings, unused = redacted_tree(without_places(settings_of(config))), [f"sources.{name}." for name in others]
     return {key: value for key, value in settings.items() if not key.startswith(tuple(unused))}
 
 

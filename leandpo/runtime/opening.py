@@ -10,7 +10,7 @@ from leandpo.data.prepared import Examples
 from leandpo.loss_api import Loss, Needs
 from leandpo.loss_optimizer import trained_weights
 from leandpo.model.adapters import has_adapter
-from leandpo.optimizers import count_warmup, learning_rate
+from leandpo.optimizers import count_warmup
 
 
 def describe_updates(config: DictConfig, batches: Batches) -> str:
@@ -25,9 +25,8 @@ def describe_updates(config: DictConfig, batches: Batches) -> str:
     lines = [
         f"Updates: {n_updates:,} at batch size {schedule.full_batch_size:,}, on {amount}.",
         f"Learning rate: {describe_learning_rate(config, n_updates)}.",
-        warning_of_warmup(config, n_updates),
     ]
-    return "\n".join(filter(None, lines))
+    return "\n".join(lines)
 
 
 def _count_tokens(batches: Batches) -> int:
@@ -41,18 +40,6 @@ def describe_learning_rate(config: DictConfig, n_updates: int) -> str:
     n_warmup = count_warmup(config, n_updates)
     warmup = f"after a warm-up of {n_warmup:,} update{'s' * (n_warmup > 1)}" if n_warmup else "with no warm-up"
     return f"{config.lr:g} for {config.optimizer}, {config.lr_schedule} {warmup}"
-
-
-def warning_of_warmup(config: DictConfig, n_updates: int) -> str | None:
-    n_warmup = count_warmup(config, n_updates)
-    is_least_of_a_ratio = config.get("warmup_ratio") is not None and n_warmup == 1  # so no advice would help
-    if not n_updates or n_warmup <= n_updates / 2 or is_least_of_a_ratio:
-        return None
-    advice = "Set warmup_ratio=0.1 for a tenth of the run."
-    if n_warmup < n_updates:
-        return f"WARNING: the warm-up covers {n_warmup:,} of the run's {n_updates:,} updates. {advice}"
-    highest = learning_rate(config, n_updates - 1, n_updates)
-    return f"WARNING: the run ends inside its warm-up, at a learning rate of {highest:.2g}. {advice}"
 
 
 def describe_parameters(config: DictConfig, model: PreTrainedModel, loss: Loss) -> str:

@@ -16,6 +16,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
+
 from leandpo import code_identity, devices
 from leandpo.files import ROOT, atomically, writing_to
 from leandpo.redaction import redacted
@@ -23,8 +25,6 @@ from leandpo.runtime import command
 
 STARTS, DIFF, OUTSIDE = "starts.jsonl", "code.diff", "code"
 LOOP = ("leandpo.batching", "leandpo.optimizers", "leandpo.reference")
-MOST_NEW_FILES = 500
-NOT_CODE = ("pyvenv.cfg", "metrics.jsonl", ".lock", "made_with.yaml", "leandpo.json")  # they mark folders of output
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,21 @@ class Code:
 
 def identify(loss: type, trainer: type) -> dict[str, str]:
     """The three built-in trainers share a file, and so an identity."""
-    trainers = {sys.modules.get(kind.__module__) for kind in trainer.__mro__ if ".runtime." not in kind.__module__}
-    own = [each for each in trainers if each and each.__name__.partition(".")[0] not in sys.stdlib_module_names]
     return {
+        "release": code_identity.RELEASE,
         "loss": code_identity.of_class(loss),
         "forward pass": code_identity.of_forward_pass(),
-        "training loop": code_identity.of_modules([*own, *map(import_module, LOOP)]),
+        "training loop": code_identity.of_modules([*_modules_of(trainer), *map(import_module, LOOP)]),
     }
+
+
+def _modules_of(trainer: type) -> list[ModuleType]:
+    modules = {sys.modules.get(kind.__module__) for kind in trainer.__mro__ if ".runtime." not in kind.__module__}
+    return [each for each in modules if each and each.__name__.partition(".")[0] not in sys.stdlib_module_names]
+
+
+def forks_modules(trainer: type) -> list[ModuleType]:
+    return [module for module in _modules_of(trainer) if module.__name__ not in ("trainers", "leandpo.app.trainers")]
 
 
 def git(*arguments: str) -> str:
@@ -75,7 +83,7 @@ def git(*arguments: str) -> str:
 
 
 def uncommitted_changes() -> str:
-    """To the text files that git tracks, and the new .py and .yaml files. `git apply` takes it."""
+    """To the text files that git tracks, and the new files that this run uses. `git apply` takes it."""
 
     def names(*arguments: str) -> list[str]:
         return git(*arguments).split("\0")[:-1]
@@ -86,18 +94,17 @@ def uncommitted_changes() -> str:
     changed = [name for added, _, name in counts if added != "-"]
     new = names(*diff, "-z", "--name-only", "--diff-filter=A", "HEAD")
     new += names("ls-files", "-z", "--others", "--exclude-standard", "*.py", "*.yaml")
-    new = sorted(name for name in new if name.endswith((".py", ".yaml")) and not _is_output(Path(name)))
-    if len(new) > MOST_NEW_FILES:
-        print(
-            f"WARNING: {DIFF} leaves out the checkout's {len(new):,} new files: commit them, or have git ignore them."
-        )
-        new = []
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    imported = set(map(os.path.realpath, filter(None, files)))
+    new = sorted(name for name in new if os.path.realpath(ROOT / name) in imported or f"/{name}".endswith(_composed()))
     parts = [git(*diff_text, "HEAD", "--", *changed)] if changed else []
     return "".join([*parts, *(git(*diff_text, "--no-index", "--", os.devnull, name) for name in new)])
 
 
-def _is_output(path: Path) -> bool:
-    return any((ROOT / folder / marker).exists() for folder in path.parents[:-1] for marker in NOT_CODE)
+def _composed() -> tuple[str, ...]:
+    """How the paths end of the config files that this run chose."""
+    choices = HydraConfig.get().runtime.choices if HydraConfig.initialized() else {}
+    return tuple(f"/{group}/{choice}.yaml" for group, choice in choices.items())
 
 
 def record_start(run_dir: Path, code: Code, examples: int, revisions: dict[str, str]) -> None:

@@ -28,14 +28,17 @@ from leandpo.files import atomically, writing_to
 from leandpo.logprobs import Scorer
 from leandpo.model.adapters import adapter_identity
 from leandpo.model.precision import Precision
+from leandpo.model.pythia import has_exact_keys
 from leandpo.packing import by_example
 from leandpo.parallel import gather, gather_by_example
 from leandpo.runtime.job import Job
+from leandpo.runtime.provenance import forks_modules
+from leandpo.runtime.settings import settings_of
 
 FORMAT_VERSION = 1
 KEY_BYTES = 16
 # How far rounding alone may move a batch's values, as a share of their norm.
-ROUNDING = {"float32": 2e-4, "tf32": 1e-2, "bfloat16": 5e-2}
+EXACT, ROUNDED = 2e-4, 1e-2  # in float32; with TF32 or half precision
 # Now, as it was imported: the files may be edited later.
 FORWARD_PASS = code_identity.unless_released(code_identity.of_forward_pass()) or "released"
 SCHEMA = pa.schema({"key": pa.binary(KEY_BYTES), "logps": pa.list_(pa.float32())})
@@ -49,14 +52,19 @@ def cache_folder(cache_dir: Path, *identity: object) -> Path:
     return cache_dir / f"reference-v{FORMAT_VERSION}" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
 
-def folder_for(job: Job, scorer: Scorer, rounds_weights: bool, kind: str = "reference") -> Path:
+def folder_for(job: Job, scorer: Scorer, rounds_weights: bool, trainer: type, kind: str = "reference") -> Path:
     """Stored caches are found by the text of these values, so neither their order nor their types may change."""
     weights = (job.config.run_info.fingerprints[kind], len(job.tokenizer), transformers.__version__)
     precision = (Precision.of_reference(job.config.model), rounds_weights, scorer.device.type)
     tf32 = ["tf32"] if scorer.compute_dtype == torch.float32 and devices.uses_tf32(scorer.device) else []
     adapter = adapter_identity(job.config, job.reference)
     own_adapter = ["own adapter"] if job.reference_has_own_adapter else []
-    return cache_folder(job.cache_dir, weights, adapter, precision, *tf32, *own_adapter)
+    exact_keys = ["exact keys"] if has_exact_keys(scorer.model.config, scorer.compute_dtype) else []
+    # A fork's trainer may change the model, by less than a sample could tell from rounding.
+    modules = forks_modules(trainer) if rounding_of(scorer) == ROUNDED else []
+    options = sorted(item for item in settings_of(job.config).items() if item[0].startswith("trainer."))
+    fork = [trainer.__name__, code_identity.of_modules(modules), options] if modules else []
+    return cache_folder(job.cache_dir, weights, adapter, precision, *tf32, *own_adapter, *exact_keys, *fork)
 
 
 def cache_files(folder: Path) -> list[Path]:
@@ -88,9 +96,7 @@ def _is_whole(file: Path) -> bool:
 
 
 def rounding_of(scorer: Scorer) -> float:
-    if scorer.compute_dtype != torch.float32:
-        return ROUNDING["bfloat16"]
-    return ROUNDING["tf32" if devices.uses_tf32(scorer.device) else "float32"]
+    return ROUNDED if scorer.compute_dtype != torch.float32 or devices.uses_tf32(scorer.device) else EXACT
 
 
 def gather_entries(scored: list[tuple[MicroBatch, Tensor]]) -> dict[bytes, np.ndarray]:
@@ -123,7 +129,7 @@ def add_missing(
     batches: Iterable[tuple[list[Example], bool]],
     score: Callable[[list[Example], bool], dict[bytes, np.ndarray]],
     advance: Callable[[int], object],
-    rounding: float = ROUNDING["bfloat16"],
+    rounding: float = ROUNDED,
     own: Collection[Path] = (),
 ) -> int:
     """Score the examples of each (batch, is for training) that `files` lack, and add files. Returns how many it was.

@@ -10,12 +10,12 @@ from omegaconf import OmegaConf
 
 from leandpo.data.splits import dataset_names, dataset_options
 from leandpo.errors import UserError
-from leandpo.files import CONFIG_FOLDER, ROOT, atomically, writing_to
+from leandpo.files import CONFIG_FOLDER, ROOT, atomically, read_yaml, writing_to
 from leandpo.redaction import MARK
 from leandpo.runtime import provenance
 from leandpo.runtime.folders import make_folder, read_config, with_paths_found
 from leandpo.runtime.foreign_code import check_loader, why_not_import
-from leandpo.runtime.settings import flatten
+from leandpo.runtime.settings import escaped, flatten
 
 NAME = "repeat"
 WAY_OUT = "add --its-code"
@@ -26,16 +26,19 @@ def prepare_repeat(run_dir: Path, new_dir: Path, overrides: list[str], its_code:
     run_dir, new_dir = run_dir.resolve(), new_dir.resolve()
     if not (run_dir / "config.yaml").exists() or "run_info" not in (stored := read_config(run_dir)):
         raise UserError(f"{run_dir} holds no run: a run's folder has the config.yaml that train.py wrote")
-    if new_dir.is_file() or (any(new_dir.glob("*")) and not (new_dir / f"{NAME}.yaml").exists()):
+    earlier = new_dir / f"{NAME}.yaml"
+    goes_on = earlier.exists() and OmegaConf.select(read_yaml(earlier), "run_info.repeats") == str(run_dir)
+    if new_dir.is_file() or (any(new_dir.glob("*")) and not goes_on):
         raise UserError(f"{new_dir} exists and is not an empty folder")
     defaults: Any = OmegaConf.load(CONFIG_FOLDER / "config.yaml")  # for keys that are newer than the run, and Hydra's
     defaults.defaults = ["_self_", *(each for each in defaults.defaults if "override hydra/" in str(each))]
-    for key in ("hydra", "defaults"):  # train.py stores neither, and both can name code
-        stored.pop(key, None)
     default_dirs = defaults.local_dirs
     if its_code and stored.run_info.git_commit:  # that commit would warn of keys that are newer than it
         defaults = OmegaConf.masked_copy(defaults, ["defaults", "hydra"])
-    own = {"local_run_dir": str(new_dir), "run_info": {"repeats": str(run_dir), "needs_its_code": its_code}}
+        stored = read_yaml(run_dir / "config.yaml")  # and it reads the keys of its own format
+    for key in ("hydra", "defaults"):  # train.py stores neither, and both can name code
+        stored.pop(key, None)
+    own = escaped({"local_run_dir": str(new_dir), "run_info": {"repeats": str(run_dir), "needs_its_code": its_code}})
     config: Any = OmegaConf.merge(defaults, with_paths_found(stored, run_dir), own)
     if not Path(config.local_dirs[-1]).expanduser().is_dir():  # as on another machine
         config.local_dirs = [*config.local_dirs, *default_dirs]

@@ -5,12 +5,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
+from leandpo.batching import is_online
 from leandpo.errors import UserError, true_or_false, whole_number
 from leandpo.files import CONFIG_FOLDER
 from leandpo.model.adapters import has_adapter
-from leandpo.redaction import redacted_tree
+from leandpo.redaction import MARK, redacted_tree
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,13 @@ KEYS = {
     "weight_decay": Key(float),
     "shuffle": Key(bool),
     "reference_update.every": Key(int, minimum=1, nullable=True),
-    "warmup_steps": Key(int),
-    "warmup_ratio": Key(float, nullable=True),
+    "warmup_steps": Key(float, nullable=True),
     "max_grad_norm": Key(float, nullable=True),
     "model.trust_remote_code": Key(bool),
     "adapter.train_embeddings": Key(bool),
     # Speed and memory
-    "trainer": Key(free=True),
+    "trainer.cp_size": Key(free=True),
+    "trainer.tp_size": Key(free=True),
     "trainer.cpu_offload": Key(bool, free=True),
     "n_workers": Key(int, minimum=1, nullable=True, free=True),
     "gradient_accumulation_steps": Key(int, minimum=1, free=True),
@@ -67,6 +68,7 @@ KEYS = {
     "keep_checkpoints": Key(int, minimum=1, nullable=True, free=True),
     "debug": Key(bool, free=True),
     "wandb.enabled": Key(bool, free=True),
+    "wandb.samples": Key(bool, free=True),
     "minimum_log_interval_secs": Key(float, free=True),
     "wandb": Key(free=True),
     "exp_name": Key(free=True),
@@ -75,6 +77,7 @@ KEYS = {
     "n_preview_examples": Key(free=True),
     "run_info": Key(free=True),
 }
+BUILT_IN_TRAINER = re.compile(r"(leandpo\.app\.)?trainers\.(Basic|FSDP|TensorParallel)Trainer")  # all give the same
 # Keys that say where to look. What is found there is known by its fingerprint.
 PLACES = re.compile(
     r"datasets|sources\..+\.(path|loader)"
@@ -101,7 +104,9 @@ def settings_of(config: DictConfig) -> dict[str, Any]:
 
     A key that is newer than a stored run counts at its default, so give a new key the default that changes nothing.
     """
-    own = redacted_tree(OmegaConf.to_container(config))  # as config.yaml has it
+    own: Any = OmegaConf.to_container(config, resolve=True)
+    if BUILT_IN_TRAINER.fullmatch(str(own["trainer"]["_target_"])):
+        del own["trainer"]["_target_"]
     datasets = own["datasets"] if isinstance(own["datasets"], list) else [own["datasets"]]
     own["sources"] = {
         name: source
@@ -109,6 +114,7 @@ def settings_of(config: DictConfig) -> dict[str, Any]:
         if name in datasets or (isinstance(source, dict) and source.get("path") in datasets)
     }
     free = tuple(f"{name}." for name, key in KEYS.items() if key.free)
+    free += () if is_online(config) else ("online.",)
     settings = _defaults(config) | flatten(own)
     return {key: value for key, value in settings.items() if not f"{key}.".startswith(free)}
 
@@ -130,14 +136,14 @@ def without_places(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not PLACES.fullmatch(key)}
 
 
-def check_same_numbers(saved: DictConfig, config: DictConfig, with_places: bool = True) -> None:
-    before, now = settings_of(saved), settings_of(config)
-    if not with_places:
-        before, now = without_places(before), without_places(now)
+def check_same_numbers(saved: DictConfig, config: DictConfig) -> None:
+    """What the stored config took for a secret, it does not know."""
+    before, now = (without_places(settings_of(each)) for each in (saved, config))
+    shown = redacted_tree(now)
     changes = [
-        f"{key} ({before.get(key)} there, {now.get(key)} here)"
+        f"{key} ({before.get(key)} there, {shown.get(key)} here)"
         for key in sorted(before | now)
-        if before.get(key) != now.get(key)
+        if before.get(key) != now.get(key) and not (MARK in str(before.get(key)) and key in now)
     ]
     if changes:
         folder = config.local_run_dir
@@ -148,3 +154,19 @@ def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
     if not isinstance(tree, dict):
         return {prefix.removesuffix("."): tree}
     return {key: value for name, branch in tree.items() for key, value in flatten(branch, f"{prefix}{name}.").items()}
+
+
+def resolve(config: DictConfig) -> None:
+    """Once and for all. After OmegaConf's own, a "${" that was escaped would be interpolated at each reading."""
+    with open_dict(config):
+        for key, value in escaped(OmegaConf.to_container(config, resolve=True)).items():
+            config[key] = value
+
+
+def escaped(tree: Any) -> Any:
+    """So that a config gives back each text as it is."""
+    if isinstance(tree, dict):
+        return {key: escaped(branch) for key, branch in tree.items()}
+    if isinstance(tree, list):
+        return list(map(escaped, tree))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", tree) if isinstance(tree, str) else tree

@@ -13,6 +13,8 @@ from typing import Any
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGHUP, signal.SIGQUIT)
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, *WARNINGS)
 STOPPED = {128 + number for number in STOP_SIGNALS}  # exit statuses
+GRACE_SECONDS = 5  # for a user's function to return, once the run has been asked to stop
+_is_stopping = threading.Event()
 
 
 @contextmanager
@@ -24,6 +26,7 @@ def catching_stop_signals(react: Callable[[], Any] = lambda: None) -> Iterator[l
         if number == signal.SIGINT and number in caught:  # pressed again: do not wait for the checkpoint
             raise KeyboardInterrupt
         caught.append(number)
+        _is_stopping.set()
         react()
 
     # nohup ignores SIGHUP, and a fork may have its own use for SIGUSR1.
@@ -39,6 +42,7 @@ def catching_stop_signals(react: Callable[[], Any] = lambda: None) -> Iterator[l
         yield caught
     finally:
         restore()
+        _is_stopping.clear()
 
 
 @contextmanager
@@ -62,6 +66,29 @@ def running(processes: list[Any]) -> Iterator[list[int]]:
             if process.pid:
                 process.kill()
                 process.join()
+
+
+@contextmanager
+def interrupting(deadline: float) -> Iterator[None]:
+    """Around a user's function that may never return. It stays in the main thread, where it can set its own alarms."""
+    is_done = threading.Event()
+
+    def interrupt(*_: Any) -> None:
+        if not is_done.is_set():  # SystemExit passes through the function's own `except Exception`
+            raise SystemExit("it had not returned when the run was stopped, or after half of worker_timeout_secs")
+
+    def watch(deadline: float) -> None:
+        while not is_done.wait(0.5):
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS) if _is_stopping.is_set() else deadline
+            if time.monotonic() > deadline:
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGRTMIN)
+
+    signal.signal(signal.SIGRTMIN, interrupt)
+    threading.Thread(target=watch, args=[deadline], daemon=True).start()
+    try:
+        yield
+    finally:
+        is_done.set()
 
 
 def exit_with(launcher_is_alive: Callable[[], bool]) -> None:

@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from leandpo.cli import one_line_errors
 from leandpo.runtime import command, launch
+from leandpo.runtime.settings import resolve
 from leandpo.runtime.signals import STOPPED, exit_with, running
 
 
@@ -54,8 +55,9 @@ def swept_values() -> str:
     parse = OverridesParser.create().parse_overrides
     typed = parse([argument for argument in sys.argv[1:] if "=" in argument and not argument.startswith("-")])
     fixed = {override.key_or_group for override in typed if not override.is_sweep_override()}
-    own = parse(list(HydraConfig.get().overrides.task))
-    return ",".join(str(override.input_line) for override in own if override.key_or_group not in fixed)
+    fixed -= {override.key_or_group for override in typed if override.is_sweep_override()}
+    own = {each.key_or_group: str(each.input_line) for each in parse(list(HydraConfig.get().overrides.task))}
+    return ",".join(text for key, text in own.items() if key not in fixed)
 
 
 def run_or_queue(run: Callable[[DictConfig], None], config: DictConfig) -> None:
@@ -66,7 +68,7 @@ def run_or_queue(run: Callable[[DictConfig], None], config: DictConfig) -> None:
     alone = [script, *flags, *HydraConfig.get().overrides.task]
     folder = cast(dict, OmegaConf.to_container(config))["local_run_dir"]
     whole = None if folder is None or "${now:" in str(folder) else command.typed
-    OmegaConf.resolve(config)  # here, where the resolvers are registered
+    resolve(config)  # here, where the resolvers are registered
     queue.append(Member(run, config, swept_values(), alone, whole, HydraConfig.instance().cfg, dict(os.environ)))
 
 

@@ -17,7 +17,11 @@ LOSS, LOGP = Column("loss", "loss/{}", 7, ".4f"), Column("chosen logp", "logps_{
 OF_PAIRS = Column("acc", "rewards_{}/accuracies", 5), Column("margin", "rewards_{}/margins", 7)
 OF_SAMPLES = (
     *(Column("reward", "reward/{}", 6), Column("kl", "kl/{}", 6)),
-    *(Column("length", "length/{}", 6, ".1f"), Column("ties", "ties/{}", 4, ".2f")),
+    *(
+        Column("length", "length/{}", 6, ".1f"),
+        Column("done", "finished/{}", 4, ".2f"),
+        Column("ties", "ties/{}", 4, ".2f"),
+    ),
 )
 OF_STEP = Column("grad", "grad_norm", 7), Column("lr", "lr", 7, ".1e")
 OF_SPEED = Column("tok/s", "tokens_per_second", 6, ".0f"), Column("mfu", "mfu", 4, ".0%")
@@ -44,7 +48,7 @@ class Table:
     def _columns(self, more: Collection[str]) -> list[Column]:
         # Online, the samples say more than the pairs that were picked from them, and sampling decides the speed.
         is_online = "reward/{}" in self.seen
-        of_loss = [each for each in (*(OF_SAMPLES if is_online else OF_PAIRS), LOGP) if each.metric in self.seen]
+        of_loss = [each for each in (OF_SAMPLES if is_online else (*OF_PAIRS, LOGP)) if each.metric in self.seen]
         columns = [LOSS, *of_loss, *OF_STEP, *(() if is_online else OF_SPEED), MEMORY]
         for metric in sorted(self.seen - {each.metric for each in columns}):
             if any(part in metric.replace("{}", "train") for part in more):

@@ -1,4 +1,4 @@
-"""Warn of a config key that no file in config/ declares and no code reads. Forks add their own, so none is refused."""
+"""A config key that no file in config/ declares and no code reads is a mistake if it resembles one of ours."""
 
 import functools
 import re
@@ -12,12 +12,33 @@ from omegaconf import DictConfig, OmegaConf
 from leandpo.code_identity import is_library
 from leandpo.errors import UserError, did_you_mean, import_target
 from leandpo.files import CONFIG_FOLDER, PACKAGE, ROOT
-from leandpo.runtime.settings import flatten
+from leandpo.model.checkpoint_info import CHECKPOINT_INFO
+from leandpo.runtime.settings import BUILT_IN_TRAINER, flatten
 
 CHECKED_WHERE_USED = (
     *("loss.", "sources.", "optimizer_kwargs.", "model.chat_template_kwargs.", "model.frozen."),
     *("judge.request.", "run_info.", "hydra."),
 )
+# What transformers, TRL and others call our keys.
+OTHER_NAMES = {
+    "lr": "learning_rate",
+    "warmup_steps": "warmup_ratio warmup num_warmup_steps",
+    "lr_schedule": "lr_scheduler_type lr_scheduler scheduler",
+    "n_epochs": "num_train_epochs num_epochs epochs max_epochs",
+    "n_examples": "max_steps max_samples",
+    "batch_size": "per_device_train_batch_size train_batch_size global_batch_size micro_batch_size",
+    "max_length": "max_seq_length max_seq_len max_len cutoff_len sequence_len max_completion_length",
+    "optimizer": "optim",
+    "activation_checkpointing": "gradient_checkpointing",
+    "eval_every": "eval_steps save_steps",
+    "local_run_dir": "output_dir",
+    "loss": "loss_type",
+    "adapter": "use_peft use_lora load_in_4bit",
+    "model.fsdp_policy_mp": "bf16 fp16 dtype torch_dtype mixed_precision",
+    "model.name_or_path": "model_name_or_path",
+    "online.n_samples": "num_generations",
+    **{f"adapter.{name}": f"lora_{name}" for name in ("r", "alpha", "dropout", "target_modules")},
+}
 GROUPS = ("model", "loss", "trainer", "adapter")
 
 
@@ -36,7 +57,7 @@ def choices_with(key: str) -> list[str]:
     return [f"{group}={file.stem}" for file in files if name in flatten(OmegaConf.to_container(OmegaConf.load(file)))]
 
 
-def warn_of_unread(config: DictConfig, config_name: str) -> None:
+def check_added_keys(config: DictConfig, config_name: str) -> None:
     """Before the config is resolved, while it shows which keys other keys use."""
     own: Any = OmegaConf.to_container(config)
     declared = declared_keys(config_name)
@@ -53,7 +74,18 @@ def warn_of_unread(config: DictConfig, config_name: str) -> None:
         path = r"\W{1,4}(?:get\W{1,4})?".join(map(re.escape, key.split(".")))
         if not re.search(rf"\b(?:config|cfg|options)\W{{1,4}}(?:get\W{{1,4}})?{path}\b", text):
             known = declared - {each for each in declared if each.startswith("loss.") and each not in flatten(own)}
-            _warn_once(f"WARNING: nothing reads the key {key}, unless your own code does.{did_you_mean(key, known)}")
+            ours = [each for each in known | {*GROUPS} if key.split(".")[-1] in OTHER_NAMES.get(each, "").split()]
+            hint = f" Did you mean {ours[0]}?" if ours else did_you_mean(key, known)
+            is_forks = key.startswith("trainer.") and not BUILT_IN_TRAINER.fullmatch(own["trainer"]["_target_"])
+            if hint and not (is_forks or _has_checkpoints(config)):
+                raise UserError(f"nothing reads the key {key}.{hint} For a key of your own, choose another name")
+            _warn_once(f"WARNING: nothing reads the key {key}, unless your own code does.")
+
+
+def _has_checkpoints(config: DictConfig) -> bool:
+    """Then the stored settings decide: an earlier release let a run begin with such a key."""
+    folder = Path(str(config.get("local_run_dir"))).expanduser()
+    return any(any(folder.glob(f"{depth}/{CHECKPOINT_INFO}")) for depth in ("*", "*/*"))
 
 
 def _first_new_part(key: str, declared: set[str]) -> str | None:
