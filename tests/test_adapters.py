@@ -14,7 +14,7 @@ from bitsandbytes import functional
 from bitsandbytes.nn.parametrize import replace_parameter_4bit
 from helpers import assert_same_run, plain_logps, plain_model, relative_error
 from own_code_model import OwnConfig, OwnModel
-from peft import AutoPeftModelForCausalLM, PeftModel
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from test_forward import probed_scorer, random_examples
 from test_resume import FSDP, TP, assert_identical, cut_back
 from transformers import BitsAndBytesConfig
@@ -272,3 +272,36 @@ def test_what_cannot_work_is_refused_before_loading(run, monkeypatch, tiny, no_w
     monkeypatch.setattr(adapters, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"peft and bitsandbytes.*\[adapters\]"):
         run("adapter=qlora")
+
+
+ON_TIED_WEIGHTS = [
+    {"target_modules": ["lm_head"]},
+    {"target_modules": ["embed_tokens"]},
+    {"target_modules": ["embed_tokens", "lm_head", "q_proj"]},
+    {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+    {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
+    {"target_modules": ["q_proj"], "trainable_token_indices": [5, 6]},
+]
+
+
+@pytest.mark.parametrize("settings", ON_TIED_WEIGHTS, ids=str)
+def test_pefts_adapter_on_one_of_two_tied_weights_keeps_its_function(settings, run, tiny, tmp_path):
+    torch.manual_seed(0)
+    wrapper, tokens = get_peft_model(plain_model(tiny("qwen2")), LoraConfig(r=2, **settings)), torch.arange(20)[None]
+    for weight in wrapper.parameters():
+        weight.data += weight.requires_grad * 0.2 * torch.randn_like(weight)
+    wrapper.save_pretrained(adapter := tmp_path / "adapter")
+    merging.merge(str(adapter), tmp_path / "merged", None, torch.float32, False)
+    layout = FSDP if settings == ON_TIED_WEIGHTS[0] else []
+    started = run(f"model.name_or_path={tiny('qwen2')}", f"model.archive={adapter}", "lr=0", "n_examples=7", *layout)
+    for folder in (tmp_path / "merged", started.folder / "LATEST"):
+        torch.testing.assert_close(plain_model(folder)(tokens).logits, wrapper(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_reference_pass_that_fails_leaves_the_trained_adapter_in_place():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    trained = layer.weight.item()
+    with pytest.raises(torch.OutOfMemoryError), adapters.as_at_start(layer, [layer.weight], [torch.zeros(1, 1)]):
+        assert layer.weight == 0
+        raise torch.OutOfMemoryError
+    assert layer.weight == trained

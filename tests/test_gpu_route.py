@@ -23,7 +23,7 @@ import trainers
 from leandpo import attention, devices, parallel
 from leandpo.architecture import find_blocks
 from leandpo.errors import UserError
-from leandpo.model import flops, fsdp, precision_check
+from leandpo.model import assembly, flops, fsdp, precision_check
 from leandpo.optimizers import FusedRMSprop, build_optimizer
 from leandpo.packing import by_response
 from leandpo.runtime import job, launch, metrics
@@ -123,7 +123,8 @@ def test_a_network_interface_that_gloo_cannot_use_is_one_line(run, monkeypatch):
 @pytest.mark.parametrize("offload, threads", [("true", [6]), ("false", [])])
 def test_under_torchrun_an_offloaded_optimiser_gets_its_share_of_the_cores(offload, threads, monkeypatch):
     calls = []
-    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}.items():
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(dist.HashStore(), 0, 1)]))
     monkeypatch.setattr(launch, "exit_with", lambda _: None)
@@ -275,15 +276,68 @@ def cosine_in(text):
     return float(re.search(r"cosine of (\S+) with", text)[1])
 
 
-@pytest.mark.parametrize("layout", [[], ["trainer=FSDPTrainer"], [*FSDP, "trainer.cpu_offload=true"], TP], ids=str)
-def test_a_run_warns_if_bfloat16_does_not_suit_its_model(layout, run, tiny, tmp_path, capsys):
-    def printed(model):
-        result = run(f"model.name_or_path={model}", MIXED, "n_examples=0", "activation_checkpointing=true", *layout)
-        return result.printed_by_workers() if "n_workers=2" in layout else capsys.readouterr().out
+class NotesItsGradient:
+    def clip_gradient(self):
+        gradients = {name: parallel.unsharded(weight.grad).clone() for name, weight in self.weights.items()}
+        if self.world.is_main:
+            torch.save(gradients, self.job.run_dir / "gradients.pt")
+        return super().clip_gradient()
 
-    sound, fragile = printed(tiny("gpt_neox")), printed(with_large_key_biases(tiny("gpt_neox"), tmp_path / "fragile"))
-    assert cosine_in(sound) > 0.99 and "WARNING" not in sound
-    assert cosine_in(fragile) < 0.9 and re.search("WARNING.*model.fsdp_policy_mp=null", fragile)
+
+class Basic(NotesItsGradient, trainers.BasicTrainer): ...
+
+
+class Sharded(NotesItsGradient, trainers.FSDPTrainer): ...
+
+
+class Split(NotesItsGradient, trainers.TensorParallelTrainer): ...
+
+
+@pytest.mark.parametrize(
+    "kind, layout",
+    [
+        ("Basic", []),
+        ("Basic", ["adapter=lora"]),
+        ("Sharded", ["trainer=FSDPTrainer", "fixed_shapes=true"]),
+        ("Sharded", [*FSDP, "activation_checkpointing=true"]),
+        ("Split", TP),
+        pytest.param("Sharded", [*FSDP, "trainer.cp_size=2", "trainer.cpu_offload=true"], marks=pytest.mark.slow),
+        pytest.param("Sharded", [*FSDP, "adapter=lora", "model.policy_dtype=bfloat16"], marks=pytest.mark.slow),
+        pytest.param("Sharded", [*FSDP, "adapter=qlora"], marks=pytest.mark.slow),
+        pytest.param("Split", [*TP, "adapter=lora"], marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_keys_as_large_as_pythias_leave_the_gradient_sound(kind, layout, run, tiny, tmp_path):
+    settings = [f"model.name_or_path={with_large_key_biases(tiny('gpt_neox'), tmp_path / 'fragile')}", "n_examples=7"]
+    settings += [*layout, f"trainer._target_=test_gpu_route.{kind}", "n_eval_examples=0"]
+    runs = run(*settings, MIXED), run(*settings, "model.policy_dtype=float32")
+    rounded, exact = (torch.load(each.folder / "gradients.pt") for each in runs)
+    assert relative_error(rounded, exact) < 0.1 and runs[0].series("rewards_train/chosen") == [0]
+    assert "n_workers=2" not in layout or "padded rows" not in runs[0].printed_by_workers()
+
+
+def test_the_sampler_keeps_such_keys_apart_too(arguments, tiny, tmp_path):
+    fragile = with_large_key_biases(tiny("gpt_neox"), tmp_path / "fragile")
+
+    def work(job):
+        policy, prompts = trainers.FSDPTrainer(job).policy, [example.prompt for example in job.data.train]
+        draws = torch.rand(len(prompts), 12, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+        drawn, plain = policy.draw_samples(job.tokenizer, prompts, draws), plain_model(fragile)
+        errors = [each.logp - plain_logps(plain, p, each.tokens).sum() for p, each in zip(prompts, drawn, strict=True)]
+        assert policy.packed and max(map(abs, errors)) < 0.3
+
+    helpers.run_with(arguments(f"model.name_or_path={fragile}", MIXED, "trainer=FSDPTrainer"), work)
+
+
+def test_a_run_whose_gradient_is_still_noise_is_refused(run, tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(assembly, "make_keys_exact", lambda *_: None)
+    run(f"model.name_or_path={tiny('gpt_neox')}", MIXED, "n_examples=0")
+    assert cosine_in(capsys.readouterr().out) > 0.99
+    fragile = f"model.name_or_path={with_large_key_biases(tiny('gpt_neox'), tmp_path / 'fragile')}"
+    with pytest.raises(UserError, match="cosine of 0.[0-8].*model.fsdp_policy_mp=null"):
+        run(fragile, MIXED)
+    assert run(fragile, "model.fsdp_policy_mp=null", f"local_run_dir={tmp_path / 'run1'}").weights()
 
 
 def test_the_checks_figures_are_those_of_the_plain_float32_gradient(arguments, tiny, tmp_path):

@@ -17,6 +17,7 @@ from test_evaluation import evaluate, pairs_from, save_classifier, write_rows
 from test_released import RECORD, stored  # noqa: F401
 from test_resume import assert_identical, cut_back
 
+import trainers
 from leandpo import code_identity, losses
 from leandpo.errors import UserError
 from leandpo.evaluation import frontier, memo, policies, report_command
@@ -345,17 +346,20 @@ def test_a_losss_identity_follows_what_it_computes_with(fork):
     assert {"DPO", "Loss", "Responses"} <= reached and "KTO" not in reached
 
 
-def test_a_changed_loss_is_announced_and_never_averaged_as_a_seed(fork, run, tmp_path, capsys):
+def test_a_changed_loss_is_refused_and_never_averaged_as_a_seed(fork, run, tmp_path, capsys, monkeypatch):
     mine = ["loss._target_=my_loss.Mine", "eval_every=7"]
     fork()
     first, same = run(*mine), run(*mine, "seed=2")
     assert (first.folder / "code/helper.py").read_text() == HELPER
     fork("SIGN = 1", "SIGN = -1")
     flipped = run(*mine, "seed=1")
-    assert "WARNING: the code" not in capsys.readouterr().out
-    run(*mine, f"local_run_dir={first.folder}")
-    mixed = run(*mine, "seed=2", cut_back(same, 7, tmp_path / "cut"))
-    assert capsys.readouterr().out.count("WARNING: the code of the loss changed") == 2
+    resumed = [*mine, "seed=2", cut_back(same, 7, tmp_path / "cut")]
+    for command in ([*mine, f"local_run_dir={first.folder}"], resumed):
+        with pytest.raises(UserError, match="the code of the loss changed.*a folder is one experiment"):
+            run(*command)
+    with monkeypatch.context() as patch:  # an edit cannot be told from what a release changes
+        patch.setattr(code_identity, "RELEASE", "the next")
+        mixed = run(*resumed)
     assert "SIGN = 1" in (mixed.folder / "code/my_loss.py").read_text()
     assert "SIGN = -1" in (mixed.folder / "code.from-7/my_loss.py").read_text()
 
@@ -365,6 +369,34 @@ def test_a_changed_loss_is_announced_and_never_averaged_as_a_seed(fork, run, tmp
     assert "differ in their code too" in capsys.readouterr().out.rpartition("Saved")[2]
     (row,) = table_of([first.folder, flipped.folder], tmp_path / "report", ignore_code=True)
     assert (row["Run"], row["Seeds"]) == ("dpo", "2")
+
+
+class Curious(trainers.BasicTrainer): ...
+
+
+class Sharp(trainers.BasicTrainer):
+    def shard(self, scorer, unit, modules):
+        if unit is scorer:
+            scorer.model.lm_head.weight.data *= self.config.trainer.get("alpha", 1.25)
+
+
+def test_a_forks_trainer_and_its_keys_are_settings(run, tmp_path):
+    forks = [["trainer._target_=test_identity.Curious"], ["trainer._target_=test_identity.Sharp"]]
+    forks.append([*forks[1], "+trainer.alpha=2"])
+    runs = [run(*fork, f"seed={seed}", "eval_every=7") for seed, fork in enumerate(forks)]
+    rows = table_of([each.folder for each in runs], tmp_path / "report")
+    assert [row["Seeds"] for row in rows] == ["1"] * 3 and sum("alpha=2" in row["Run"] for row in rows) == 1
+    cut = cut_back(runs[2], 7, tmp_path / "cut")
+    for other, key in [([*forks[1], "+trainer.alpha=3"], "trainer.alpha"), ([], "trainer._target_")]:
+        with pytest.raises(UserError, match=f"other settings: {key}"):
+            run(*other, "seed=2", "eval_every=7", cut)
+
+
+def test_a_forks_trainer_does_not_get_the_plain_reference_cache_in_bfloat16(run, capsys):
+    fork = ["trainer._target_=test_identity.Sharp", "+trainer.alpha=1.02"]
+    for more, expected in [([], 20), (fork, 20), (fork, 0), ([fork[0], "+trainer.alpha=1.03"], 20)]:
+        assert run("model.fsdp_policy_mp=bfloat16", *more).series("rewards_train/chosen")[0] == 0
+        assert n_computed(capsys) == expected
 
 
 def edit_before_the_workers_import(job):

@@ -180,18 +180,15 @@ def test_it_samples_alike_and_resumes_on_any_layout(run, tiny, tmp_path):
         assert_same_run(run(*settings, *then, cut_back(first, 14, tmp_path / str(number))), alone, weights_in(tiny()))
 
 
-@pytest.mark.slow
-def test_rotary_embeddings_that_go_by_the_longest_position(check_against_plain_training, tiny, tmp_path, capsys):
-    """Only one token lies past the short factors' positions, and so only one worker has it."""
-    (file := tmp_path / "one.jsonl").write_text('{"prompt": "the cat sat on the", "completion": " mat the dog ran"}\n')
-    settings = [f"datasets=[{file}]", "loss=sft", "batch_size=1", "n_epochs=2", "n_eval_examples=0"]
-    example = helpers.data_of(helpers.small_run(tiny(), file, tmp_path, tmp_path / "look", *settings)).train[0]
-    fed = len(example.prompt) + len(example.responses[0]) - 1
+def test_a_run_stays_within_the_positions_that_longrope_does_not_rescale(run, tmp_path, capsys):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "rope_theta": 100.0}
-    rope["original_max_position_embeddings"] = fed - 1
+    rope["original_max_position_embeddings"] = 26
     model = helpers.save_tiny_model(tmp_path / "model", "llama", rope_parameters=rope)
-    check_against_plain_training([*settings, f"model.name_or_path={model}"], [TWO, ["fixed_shapes=true"]])
-    assert f"WARNING: one example above {fed - 1} tokens" in capsys.readouterr().out
+    settings = [f"model.name_or_path={model}", "max_length=null", "sample_during_eval=true"]
+    assert_same_run(run(*settings, "micro_batch_tokens=1"), run(*settings), weights_in(model))
+    assert "skipped, over 26 tokens" in capsys.readouterr().out
+    with pytest.raises(UserError, match="max_length=27 is above the 26 positions"):
+        run(*settings, "max_length=27")
 
 
 @pytest.mark.parametrize(

@@ -233,7 +233,7 @@ def offset_of(run):
 def test_a_parameter_follows_the_schedule_at_its_own_rate(run):
     options = [TEMPERED, "batch_size=5", "warmup_steps=3"]  # three updates, in each of which its gradient is 1
     assert offset_of(run(*options)) == pytest.approx(-0.02 * (1 + 2 + 3) / 4)
-    assert offset_of(run(*options, "warmup_ratio=0.5")) == pytest.approx(-0.02 * (1 + 2 + 3) / 3)
+    assert offset_of(run(*options, "warmup_steps=0.5")) == pytest.approx(-0.02 * (1 + 2 + 3) / 3)
     assert offset_of(run(*options, "lr=0.0", "loss_lr=2")) == pytest.approx(-2 * (1 + 2 + 3) / 4)
 
 
@@ -251,13 +251,11 @@ def test_a_fork_that_trains_the_parameters_itself_still_takes_one_step(run):
     )
 
 
-def test_an_update_that_leaves_the_parameters_out_is_warned_of(run, monkeypatch, capsys):
-    run(TEMPERED)
-    run(TEMPERED, f"trainer._target_={__name__}.WithItsOwnGroup")
-    assert "will not train" not in capsys.readouterr().out
+def test_an_update_that_leaves_the_parameters_out_is_refused(run, monkeypatch):
+    assert run(TEMPERED, f"trainer._target_={__name__}.WithItsOwnGroup").weights()
     monkeypatch.setattr("leandpo.loss_optimizer.LossOptimizer.step", lambda *_: None)
-    run(TEMPERED, "batch_size=5")
-    assert capsys.readouterr().out.count("will not train") == 1
+    with pytest.raises(UserError, match="would not train"):
+        run(TEMPERED, "batch_size=5")
 
 
 def test_a_run_whose_parameters_were_not_trained_yet_resumes(run, tmp_path, monkeypatch):
@@ -320,7 +318,7 @@ def test_an_evaluations_draws_do_not_depend_on_its_batch_size(everything, run, t
         ([*MOVING, "reference_update.rate=1.5"], "at most 1"),
         ([*MOVING, "loss=simpo"], "uses no reference"),
         ([*MOVING, "model.reference={wider}"], "the same shapes"),
-        ([*MOVING, "model.policy_dtype=bfloat16"], "round the reference's moves away"),
+        ([*MOVING, "model.reference_dtype=bfloat16"], "round the reference's moves away"),
         ([*MOVING, "adapter=lora", "model.reference={wider}"], "leave model.reference out"),
         (["loss_lr=0.1"], "has no parameters"),
         ([TEMPERED, "loss_lr=-1"], "loss_lr must be"),

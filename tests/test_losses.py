@@ -113,8 +113,8 @@ EQUATIONS = [
     ("orpo", {}, lambda p: p.nll + 0.1 * L(math.log(odds(p.pc / p.nc) / odds(p.pr / p.nr)))),
     ("kto", {}, lambda p: kto(p, 0.1, 1, 1)),
     ("kto", {"beta": 0.5, "desirable_weight": 2, "undesirable_weight": 3}, lambda p: kto(p, 0.5, 2, 3)),
-    ("slic", {}, lambda p: max(0, 1 - p.pc + p.pr)),
-    ("slic", {"delta": 6}, lambda p: max(0, 6 - p.pc + p.pr)),
+    ("slic", {}, lambda p: max(0, 1 - p.pc + p.pr) - 0.1 * p.pc),
+    ("slic", {"delta": 6, "nll_weight": 2}, lambda p: max(0, 6 - p.pc + p.pr) - 2 * p.pc),
     ("unlikelihood", {"alpha": 0.3}, lambda p: -p.pc + 0.3 * p.pr),
     ("list_dpo", {}, lambda p: L(0.1 * p.h)),  # on two responses. test_lists.py has longer lists
     ("plackett_luce", {}, lambda p: L(0.1 * p.h)),

@@ -6,6 +6,7 @@ import os
 import random
 import re
 import shutil
+from contextlib import nullcontext
 
 import helpers
 import numpy as np
@@ -17,6 +18,7 @@ from test_losses import FILES, make
 from test_resume import assert_identical, cut_back
 from torch.utils.checkpoint import checkpoint
 
+from leandpo.errors import UserError
 from leandpo.losses import DPO, LossOutput
 from trainers import BasicTrainer
 
@@ -117,12 +119,12 @@ class DrawsFromItsOwn(Draws):
         (DrawsFromItsOwn, "draws its own.*needs_random", False),
     ],
 )
-def test_the_check_names_the_cause(kind, cause, is_seen_in_a_run, check_against_plain_training, run, capsys):
+def test_the_check_names_the_cause(kind, cause, is_seen_in_a_run, check_against_plain_training, run):
     overrides = [f"loss._target_={__name__}.{kind.__name__}", "n_examples=14"]
     with pytest.raises(AssertionError, match=f"{kind.__name__} .*{cause}"):
         check_against_plain_training(overrides, [])
-    run(*overrides)
-    assert len(re.findall(f"WARNING: {kind.__name__} {cause}", capsys.readouterr().out)) == is_seen_in_a_run
+    with pytest.raises(UserError, match=f"{kind.__name__} {cause}") if is_seen_in_a_run else nullcontext():
+        run(*overrides)
 
 
 class WeightedDPO(DPO):

@@ -34,7 +34,7 @@ def job_of(arguments):
 
 
 def test_each_checkpoint_says_how_it_was_made_and_the_last_how_it_did(run, tiny, tmp_path):
-    done = run("eval_every=14", "loss.beta=0.25", "warmup_ratio=0.1", f"model.reference={tiny(seed=1)}")
+    done = run("eval_every=14", "loss.beta=0.25", "warmup_steps=0.1", f"model.reference={tiny(seed=1)}")
     (front, early), (_, last) = card_in(done.folder / "step-14"), card_in(done.folder / "LATEST")
     assert front == {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["leandpo", "dpo"]}
     facts = [f"Start weights: the local `{tiny().name}`", f"Reference: the local `{tiny(seed=1).name}`"]

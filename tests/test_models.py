@@ -383,6 +383,16 @@ class WithoutMending(trainers.TensorParallelTrainer):
         super().shard(*arguments)
 
 
+class WithAFirstGradientOfZero(WithoutMending):
+    def add_gradients(self, loss):
+        super().add_gradients(loss * self.progress.updates)
+
+
+def test_a_gradient_of_zero_does_not_pass_for_a_check_of_the_plan(train, built):
+    with pytest.raises(SystemExit, match="a wrong gradient"):
+        train(built("qwen3_vl_moe"), *TP, "n_epochs=2", "trainer._target_=test_models.WithAFirstGradientOfZero")
+
+
 @pytest.mark.parametrize("layout", [[], slow(["n_workers=4", "trainer.tp_size=2"])], ids=str)
 def test_a_plan_that_overlooks_a_weight_is_refused_before_the_first_step(layout, train, built):
     with pytest.raises(SystemExit, match=r"^error: .*[qk]_norm.weight a wrong gradient: use trainer=FSDPTrainer$"):

@@ -2,7 +2,10 @@
 
 import itertools
 import json
+import os
 import random
+import re
+import signal
 from statistics import fmean
 
 import helpers
@@ -13,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from helpers import ROOT, WORDS, plain_logps, plain_model, relative_error, tiny_tokenizer
 from plain_training import SPLIT, TWO, TWO_ACCUMULATED
+from scripts import Script, wait_for
 from test_evaluation import plain_scores, save_classifier
 from test_lists import lists_of, make
 from test_resume import assert_identical, cut_back
@@ -52,9 +56,11 @@ def online(tmp_path, rows):
     return [*options, "online.reward_function=rules.likeness"]
 
 
-def plain_online_training(folder, rows, loss, reward=rules.likeness):
+def plain_online_training(folder, rows, loss, reward=rules.likeness, temperature=1.0):
     """Returns the metrics of each update, the change in the weights, and the samples."""
     policy, reference, tokenizer = plain_model(folder), plain_model(folder), tiny_tokenizer()
+    for model in (policy, reference):
+        model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits / temperature))
     optimizer, records, samples = torch.optim.SGD(policy.parameters(), LR), [], []
     for update, start in enumerate(range(0, len(rows), BATCH_SIZE)):
         losses, of_prompts = [], []
@@ -130,8 +136,8 @@ CASES = [
 ]
 
 
-def assert_is_plain_training(actual, start, rows, loss, reward=rules.likeness):
-    records, change, samples = plain_online_training(start, rows, loss, reward)
+def assert_is_plain_training(actual, start, rows, loss, reward=rules.likeness, temperature=1.0):
+    records, change, samples = plain_online_training(start, rows, loss, reward, temperature)
     assert actual.read("drawn.jsonl") == samples
     for name in records[0]:
         expected = [record[name] for record in records]
@@ -153,6 +159,31 @@ def test_any_layout_draws_the_plain_samples_and_makes_the_plain_updates(loss, la
 def test_a_model_that_needs_padded_rows_trains_online(online, rows, run, tiny):
     actual = run(*online, "loss=rloo", f"loss.beta={BETA}", f"model.name_or_path={tiny('bloom')}", *LAYOUTS["sharded"])
     assert_is_plain_training(actual, tiny("bloom"), rows["train"], "rloo")
+
+
+@pytest.mark.parametrize("architecture", ["gptj", "gemma2", "bloom"])  # a head with a bias, a soft cap, padded rows
+def test_rloo_scores_at_the_temperature_that_it_samples_at(architecture, online, rows, run, tiny):
+    options = ["loss=rloo", f"loss.beta={BETA}", "online.temperature=0.7", f"model.name_or_path={tiny(architecture)}"]
+    actual = run(*online, *options, *LAYOUTS["one"])
+    assert_is_plain_training(actual, tiny(architecture), rows["train"], "rloo", temperature=0.7)
+
+
+@pytest.mark.parametrize("max_length", ["null", 64])
+def test_by_default_a_sample_has_512_tokens_within_the_runs_length(max_length, online, arguments):
+    def work(job):
+        trainer = trainers.BasicTrainer(job)
+        trainer.policy.model.lm_head.bias = torch.nn.Parameter(-100 * (torch.arange(289) == 0).float())  # no EOS
+        (example,) = next(trainer.batches.starting_at(0))
+        assert {len(each) for each in example.responses} == {min(512, job.max_length - len(example.prompt))}
+        assert trainer.batches.metrics["finished/train"] == 0
+
+    settings = ["online.max_new_tokens=null", f"max_length={max_length}", "loss=rloo", "batch_size=1"]
+    helpers.run_with(arguments(*online, *settings), work)
+
+
+def test_bare_questions_go_through_a_chat_models_template(online, arguments):
+    data = helpers.data_of(arguments(*online, "model.chat_template=chatml"))
+    assert {example.prompt[0] for example in data.train} == {len(tiny_tokenizer())}  # <|im_start|>
 
 
 def test_a_reward_model_scores_the_samples_and_has_to_stay_the_same(online, rows, run, tiny, tmp_path):
@@ -233,9 +264,7 @@ def test_the_report_averages_seeds_and_draws_their_rewards(online, run, tmp_path
     assert (tmp_path / "report/reward_train.png").exists()
 
 
-def test_a_resumed_run_knows_of_other_prompts_and_of_another_reward_function(
-    online, run, tmp_path, monkeypatch, capsys
-):
+def test_a_resumed_run_knows_of_other_prompts_and_of_another_reward_function(online, run, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (rule := tmp_path / "own_rule.py").write_text(
         "def size(prompt, responses, row): return list(map(len, responses))\n"
@@ -244,12 +273,41 @@ def test_a_resumed_run_knows_of_other_prompts_and_of_another_reward_function(
     first = run(*options)
     assert (first.folder / "code/own_rule.py").read_text() == rule.read_text()
     rule.write_text(rule.read_text().replace("len,", "str.isspace,"))
-    run(*options, cut_back(first, 5, tmp_path / "edited"))
-    assert "the code of the reward function changed" in capsys.readouterr().out
+    with pytest.raises(UserError, match="the code of the reward function changed"):
+        run(*options, cut_back(first, 5, tmp_path / "edited"))
     data = tmp_path / "data/train.jsonl"
     data.write_text(data.read_text().replace('"weight": 3', '"weight": 4'))
     with pytest.raises(UserError, match="the data changed"):
         run(*options, cut_back(first, 5, tmp_path / "other"))
+
+
+RULE = """
+import pathlib, time
+def size(prompt, responses, row):
+    while prompt.startswith("train9"):
+        try:
+            pathlib.Path(row["flag"]).touch(), time.sleep(100)
+        except Exception:
+            pass
+    return list(map(len, responses))
+"""
+
+
+@pytest.mark.parametrize("layout, is_stopped", [([], True), (TWO_ACCUMULATED, False)], ids=["stopped", "timed out"])
+def test_a_reward_function_that_hangs_loses_no_update_and_may_be_mended(
+    layout, is_stopped, online, arguments, tmp_path
+):
+    (rule := tmp_path / "hanging.py").write_text(RULE)
+    options = [*online, *layout, "online.reward_function=hanging.size", "batch_size=3"]
+    command = arguments(*options, *["worker_timeout_secs=16"] * (not is_stopped))
+    script = Script(command, cwd=tmp_path)
+    if is_stopped:
+        wait_for((tmp_path / "flag").exists)
+        os.kill(script.pid, signal.SIGTERM)
+    assert re.search(r"'train9.*had not returned.*hanging.py, line 6.*All 3 updates are saved", script.error())
+    rule.write_text(RULE.replace('prompt.startswith("train9")', "False"))
+    assert Script(command, cwd=tmp_path).wait().status == 0
+    assert len(helpers.Run(tmp_path / "run0").series("reward/train")) == 5
 
 
 def test_whole_texts_are_not_taken_for_empty_prompts(online, run, tmp_path, no_weights):

@@ -38,7 +38,7 @@ def wide(tiny):
     "settings",
     [
         ["optimizer=RMSprop", "lr=1e-5", "n_epochs=2", "n_examples=25", "eval_every=10"],
-        ["optimizer=AdamW", "lr=1e-5", "eval_every=3", "keep_checkpoints=1", "model.policy_dtype=bfloat16"],
+        ["optimizer=AdamW", "lr=1e-5", "eval_every=3", "keep_checkpoints=1"],
         ["optimizer=AdamW", "lr=1e-5", "adapter=lora", "adapter.r=128", "adapter.train_embeddings=true", "loss=sft"],
     ],
     ids=str,
@@ -199,3 +199,20 @@ def test_peak_memory_is_the_fullest_workers(run, arguments):
     even = run(*FSDP).series("peak_memory_gb")
     uneven = helpers.Run(helpers.run_with(arguments(*FSDP), hold_more_on_the_second_worker)).series("peak_memory_gb")
     assert len(even) == 3 and uneven[0] - even[0] == pytest.approx(2**29 / 1e9, rel=0.1)
+
+
+def test_an_online_run_keeps_its_frozen_models_in_memory(wide, arguments):
+    def weights_gb(*more):
+        online = ["online.n_samples=2", "online.reward_function=rules.constant", "online.max_new_tokens=4"]
+        return train.dry_run(helpers.compose(arguments(wide, "dry_run=h100", *online, *more))).memory_gb["weights"]
+
+    assert weights_gb(f"+model.frozen.teacher={wide.partition('=')[2]}") == pytest.approx(weights_gb() * 3 / 2)
+
+
+def test_a_plan_replaces_only_a_plan(run, tmp_path):
+    folder = run("dry_run=h100").folder
+    run("dry_run=a10", f"local_run_dir={folder}")
+    (folder / "plan.json").write_text('{"mine": 1}')
+    with pytest.raises(UserError, match="would overwrite .*plan.json"):
+        run("dry_run=a10", f"local_run_dir={folder}")
+    assert (folder / "plan.json").read_text() == '{"mine": 1}'

@@ -23,7 +23,7 @@ from leandpo.evaluation import report_command
 from leandpo.evaluation.groups import make_groups
 from leandpo.evaluation.runs import find_runs
 from leandpo.model import loading
-from leandpo.runtime import checkpoints, settings
+from leandpo.runtime import checkpoints, reference_cache, settings
 from leandpo.runtime.job import Job
 from leandpo.runtime.repeating import prepare_repeat
 
@@ -57,8 +57,11 @@ def test_a_stored_run_resumes_to_the_same_weights(name, layout, stored, capsys):
 
 
 @pytest.mark.parametrize("arguments", RECORD["mixed"], ids=["BasicTrainer", "FSDPTrainer"])
-def test_a_stored_bfloat16_reference_cache_still_hits(arguments, stored, capsys, monkeypatch):
+def test_a_stored_bfloat16_reference_cache_hits_unless_its_keys_were_rounded(arguments, stored, capsys, monkeypatch):
     monkeypatch.setattr(devices, "uses_tf32", lambda _: True)  # as on a GPU, where it is new
+    assert helpers.run(arguments).series("rewards_eval/chosen") == [0]
+    assert ": 5 examples computed" in capsys.readouterr().out
+    monkeypatch.setattr(reference_cache, "has_exact_keys", lambda *_: False)  # as for any model but a GPT-NeoX
     (loss,) = helpers.run(arguments).series("loss/eval")
     assert ": 0 examples computed" in capsys.readouterr().out and loss == pytest.approx(0.6931, abs=5e-3)
 

@@ -11,8 +11,9 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import helpers
 import pytest
@@ -20,7 +21,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from helpers import ROOT, Run, assert_same_run, weights_in
-from scripts import n_records, wait_for
+from scripts import Script, n_records, wait_for
 from torch.distributed.checkpoint import FileSystemReader
 from transformers import AutoModelForCausalLM
 
@@ -87,6 +88,77 @@ def test_wandb_continues_the_same_run(run, tmp_path):
     resumed = run(*SIX, "wandb.enabled=true", cut_back(unbroken, 14, tmp_path / "cut"))
     parts = [path.name for path in resumed.folder.glob("wandb/offline-run-*")]
     assert len(parts) == 2 and len({name.rpartition("-")[2] for name in parts}) == 1
+
+
+class StandInForWandb:
+    url = "https://wandb.example/run"
+
+    def __init__(self, **options):
+        self.options, self.axes, self.logged = options, [], []
+
+    def define_metric(self, name, step_metric):
+        self.axes.append((name, step_metric))
+
+    def log(self, record):  # with no step of wandb's own, which could not go back after a crash
+        self.logged.append(record)
+
+    def finish(self): ...
+
+
+@pytest.mark.parametrize("is_logged_in, samples", [(True, False), (True, True), (False, False)])
+def test_wandb_gets_numbers_and_text_only_if_asked(is_logged_in, samples, run, monkeypatch, capsys):
+    import wandb
+
+    runs = []
+    monkeypatch.setattr(wandb, "setup", lambda: SimpleNamespace(settings=SimpleNamespace(mode="online")))
+    monkeypatch.setattr(wandb, "login", lambda **_: is_logged_in)
+    monkeypatch.setattr(wandb, "init", lambda **options: runs.append(StandInForWandb(**options)) or runs[0])
+    done = run("wandb.enabled=true", "sample_during_eval=true", "n_examples=7", *["wandb.samples=true"] * samples)
+    (sent,), printed = runs, capsys.readouterr().out
+    texts = {name for record in sent.logged for name, value in record.items() if not isinstance(value, int | float)}
+    assert texts == ({"policy_samples", "reference_samples"} if samples else set()) and done.read("samples.jsonl")
+    assert sent.axes == [("*", "counters/examples")] and all("counters/examples" in each for each in sent.logged)
+    assert sent.options["resume"] == "allow" and sent.options["settings"].console == "off"
+    assert (f"go to {sent.url}" if is_logged_in else f"`wandb sync {done.folder}/wandb`") in printed
+
+
+class FreezesSome(trainers.FSDPTrainer):
+    def __init__(self, job):
+        super().__init__(job)
+        for name, weight in self.weights.items():
+            weight.requires_grad_("mlp" not in name)
+
+
+@pytest.mark.parametrize("layout", [["trainer=FSDPTrainer"], FSDP], ids=str)
+def test_weights_that_a_fork_freezes_stay_as_they_are(layout, run, tiny, tmp_path):
+    settings = [*SIX, *layout, "weight_decay=0.1", "trainer._target_=test_resume.FreezesSome"]
+    unbroken, start = run(*settings), weights_in(tiny())
+    assert all(weight.equal(start[name]) == ("mlp" in name) for name, weight in unbroken.weights().items())
+    assert_identical(run(*settings, cut_back(unbroken, 7, tmp_path / "cut")), unbroken)
+
+
+def check_listeners(*_):
+    """Those of the launcher and of this worker."""
+    files = [file for pid in (os.getppid(), os.getpid()) for file in Path(f"/proc/{pid}/fd").iterdir()]
+    own = {os.readlink(file) for file in files if file.exists()}
+    rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
+    addresses = [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
+    assert len(addresses) >= 2 and set(addresses) == {"0100007F"}, addresses
+
+
+def test_spawned_workers_listen_on_loopback_only(arguments):
+    assert Script(arguments(*FSDP), before=check_listeners_in_place_of_training).wait().status == 0
+
+
+def check_listeners_in_place_of_training():
+    trainers.FSDPTrainer.__init__, trainers.FSDPTrainer.train = check_listeners, lambda _: None
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_rank_without_a_local_rank_is_not_taken_for_torchrun(size, run, monkeypatch):
+    monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", str(size))
+    with pytest.raises(UserError, match="start train.py with torchrun") if size > 1 else nullcontext():
+        assert run("n_examples=7").weights()
 
 
 def test_what_would_change_the_numbers_is_refused(run, tiny, pairs, tmp_path, capsys):
@@ -301,7 +373,7 @@ def stored_for_resuming(checkpoint):
     [
         ("gpt_neox", ["optimizer=RMSprop"]),  # its head has another name in the file
         ("mixtral", []),  # its experts are split up there
-        ("qwen2", ["model.policy_dtype=bfloat16", "model.pad_token='<pad>'"]),  # tied, and grown
+        ("qwen2", ["model.fsdp_policy_mp=bfloat16", "model.pad_token='<pad>'"]),  # tied, and grown
         ("gptj", ["adapter=lora", "adapter.train_embeddings=true"]),
         ("qwen2", ["adapter=qlora", "model.pad_token='<pad>'"]),
         ("llama", [*TP, "n_workers=4", "trainer.tp_size=2", "n_epochs=1"]),
@@ -331,15 +403,9 @@ class ExportsHalfPrecision(trainers.BasicTrainer):
         return {name: weight.bfloat16() for name, weight in super().gather_state_dict().items()}
 
 
-class WithPreciseHead(trainers.BasicTrainer):
-    def shard(self, scorer, unit, modules):
-        if unit is scorer:
-            scorer.model.lm_head.float()
-
-
-@pytest.mark.parametrize("fork, n_stored", [("WithOwnWeight", 1), ("WithPreciseHead", 1), ("ExportsHalfPrecision", 21)])
+@pytest.mark.parametrize("fork, n_stored", [("WithOwnWeight", 1), ("ExportsHalfPrecision", 21)])
 def test_a_forks_weights_that_the_export_would_lose_are_stored_too(fork, n_stored, run, tmp_path):
-    settings = [*SIX, f"trainer._target_=test_resume.{fork}", *["model.policy_dtype=bfloat16"] * ("Head" in fork)]
+    settings = [*SIX, f"trainer._target_=test_resume.{fork}"]
     unbroken = run(*settings)
     assert sum(key.startswith("model.") for key in stored_for_resuming(unbroken.folder / "step-7")) == n_stored
     assert_identical(run(*settings, cut_back(unbroken, 7, tmp_path / "cut")), unbroken)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import helpers
 import pytest
@@ -26,6 +27,7 @@ import trainers
 from leandpo import redaction
 from leandpo.errors import UserError
 from leandpo.runtime import checkpoints, provenance
+from leandpo.runtime.folders import read_config
 from leandpo.runtime.repeating import prepare_repeat
 
 # Put together here, so that this file holds nothing that looks like a secret.
@@ -45,7 +47,7 @@ def repository(folder, files):
     return folder
 
 
-def test_the_diff_has_every_change_and_of_new_files_only_code(tmp_path, monkeypatch):
+def test_the_diff_has_every_change_and_of_new_files_only_those_that_the_run_uses(tmp_path, monkeypatch):
     tracked = {"a.py": b"a\n", "notes.md": b"n\n", "gone.py": b"g\n", "picture": b"\0", ".gitignore": b"ignored.py\n"}
     checkout = repository(tmp_path / "checkout", tracked)
     clean = shutil.copytree(checkout, tmp_path / "clean")
@@ -53,10 +55,10 @@ def test_the_diff_has_every_change_and_of_new_files_only_code(tmp_path, monkeypa
         "a.py": b"b\r\n\xe9",
         "notes.md": b"m\n",
         "my loss/é[1].py": b"x",
-        "config/x.yaml": b"y\n",
+        "config/loss/x.yaml": b"y\n",
         "staged.py": b"s\n",
     }
-    unwanted = [".env", "data.jsonl", "staged.csv", "ignored.py", "out/config.yaml", "out/metrics.jsonl"]
+    unwanted = [".env", "data.jsonl", "staged.csv", "ignored.py", "out/config.yaml", "keys.py", "config/loss/y.yaml"]
     for name, content in (wanted | dict.fromkeys([*unwanted, "env/pyvenv.cfg", "env/lib/x.py"], b"no\n")).items():
         (checkout / name).parent.mkdir(parents=True, exist_ok=True)
         (checkout / name).write_bytes(content)
@@ -64,6 +66,10 @@ def test_the_diff_has_every_change_and_of_new_files_only_code(tmp_path, monkeypa
     git(checkout, "add", "staged.py", "staged.csv"), git(checkout, "rm", "gone.py")
     git(checkout, "config", "diff.noprefix", "true")
     monkeypatch.setattr(provenance, "ROOT", checkout)
+    for name in ("my loss/é[1].py", "staged.py"):
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(__file__=str(checkout / name)))
+    hydra = SimpleNamespace(runtime=SimpleNamespace(choices={"loss": "x"}))
+    monkeypatch.setattr(provenance, "HydraConfig", SimpleNamespace(initialized=lambda: True, get=lambda: hydra))
     (tmp_path / "diff").write_bytes(provenance.uncommitted_changes().encode(errors="surrogateescape"))
     git(clean, "apply", tmp_path / "diff")
     files = {
@@ -80,7 +86,7 @@ class Talkative(trainers.BasicTrainer):
 def test_a_run_records_its_start_and_no_secret(arguments, tmp_path, monkeypatch):
     monkeypatch.setenv("MY_SERVICE_KEY", KEY)
     checkout = repository(tmp_path / "checkout", {"a.py": b"a\n"})
-    (checkout / "new.py").write_text(f'login("{TOKEN}")\npassword = "{PASSWORD}"\neos_token = "<|endoftext|>"\n')
+    (checkout / "a.py").write_text(f'login("{TOKEN}")\npassword = "{PASSWORD}"\neos_token = "<|endoftext|>"\n')
     secrets = [f"+hub.hf_token={PASSWORD}", "+header=${oc.env:MY_SERVICE_KEY}", f"+address='db://me:{PASSWORD}@here'"]
     command = arguments(*secrets, "trainer._target_=test_run_folder.Talkative", "n_workers=2", "eval_every=7")
     script = Script(command, before=In(checkout)).wait()
@@ -164,7 +170,7 @@ def repeat(folder, new_folder, *overrides):
 
 
 def test_a_released_run_is_repeated_on_its_own_tokens_or_not_at_all(stored):  # noqa: F811
-    assert "may have changed" in repeat("lora", stored / "again").out
+    assert "leandpo was upgraded" in repeat("lora", stored / "again").out
     helpers.assert_same_run(Run(stored / "again"), Run(stored / "unbroken/lora"), {}, tolerance=1e-4)
     swap_five_rows(stored / "data")
     assert "keeps its old tokens" in repeat("lora", stored / "cached").out
@@ -180,12 +186,12 @@ def test_a_released_run_that_is_resumed_gains_the_new_records(stored):  # noqa: 
     before = OmegaConf.load("lora/config.yaml").run_info
     helpers.run([*RECORD["runs"]["lora"], "local_run_dir=lora"])
     after = OmegaConf.load("lora/config.yaml").run_info
-    assert all(after[key] == before[key] for key in before) and after.format_version == 2
+    assert all(after[key] == before[key] for key in before) and after.format_version == 3
     assert [(each["from"], "loss" in each) for each in after.code] == [(0, False), (14, True)]
     shutil.rmtree("data")
     assert [row["examples"] for row in evaluate(Path("lora"))] == [14, 29, 30]
     Path("lora/config.yaml").write_text(
-        Path("lora/config.yaml").read_text().replace("format_version: 2", "format_version: 9")
+        Path("lora/config.yaml").read_text().replace("format_version: 3", "format_version: 9")
     )
     with pytest.raises(UserError, match="format 9: upgrade"):
         evaluate(Path("lora"))
@@ -386,20 +392,52 @@ def test_names_with_accents_and_spaces_work_as_typed(arguments, pairs, tmp_path)
 
 
 def test_a_key_that_nothing_reads_gets_a_warning(arguments):
-    unread = ["+learning_rate=1e-3", "+beta=0.2", "+model.dtpye=bf16", "+ema.decay=0.9"]
     read = ["+address=here", "+hub.hf_token=x", "+root=a", "exp_name=${root}", "++model.tf32=true"]
+    unread = ["+ema.decay=0.9", "+trainer.dropout=1"]
     script = Script(arguments(*unread, *read, "trainer._target_=test_run_folder.Talkative", "n_examples=0")).wait()
     warnings = [line.partition("the key ")[2] for line in script.out.splitlines() if "nothing reads" in line]
-    assert script.status == 0 and [line.partition(",")[0] for line in warnings] == [
-        "beta",
-        "ema",
-        "learning_rate",
-        "model.dtpye",
-    ]
-    assert warnings[0].endswith("Did you mean loss.beta?") and warnings[2].endswith("Did you mean lr?")
-    assert (
-        "n_prompt, unless your own code does. Did you mean n_prompts?" in Script(["+n_prompt=1"], "eval.py").wait().out
-    )
+    assert script.status == 0 and [line.partition(",")[0] for line in warnings] == ["ema", "trainer.dropout"]
+    assert "Did you mean n_prompts?" in Script(["+n_prompt=1"], "eval.py").error()
+
+
+@pytest.mark.parametrize("name", ["samples.jsonl", "config.yaml", "metrics.jsonl", "held_out.jsonl", "code/a.py"])
+def test_a_run_overwrites_no_file_that_it_did_not_write(name, run, pairs, tmp_path):
+    (file := tmp_path / "exp" / name).parent.mkdir(parents=True)
+    shutil.copy(pairs / "train.jsonl", file)
+    with pytest.raises(UserError, match="would overwrite .*exp/"):
+        run(f"local_run_dir={tmp_path / 'exp'}")
+    assert file.read_bytes() == (pairs / "train.jsonl").read_bytes()
+
+
+def test_a_run_shares_its_folder_with_other_files_and_may_start_over_before_its_first_update(run, pairs, tmp_path):
+    folder = shutil.copytree(pairs, tmp_path / "exp")
+    settings = [f"local_run_dir={folder}", f"datasets=[{folder / 'train.jsonl'}]"]
+    run(*settings, "n_examples=0")
+    assert run(*settings).weights() and (folder / "train.jsonl").read_bytes() == (pairs / "train.jsonl").read_bytes()
+
+
+def test_an_escaped_interpolation_stays_text(arguments, tmp_path, monkeypatch):
+    monkeypatch.setenv("PLACE", "the reader's own")
+    texts = [r"exp_name='\${seed} ${seed}'", r"+model.chat_template_kwargs.note='\${oc.env:PLACE}'"]
+    command = arguments(*texts, "eval_every=7", rf"local_run_dir='{tmp_path}/\${{seed}}'")
+    assert Script(command).wait().status == 0
+    folder = tmp_path / "${seed}"
+    config, card = read_config(folder), (folder / "LATEST/README.md").read_text()
+    assert (config.exp_name, config.model.chat_template_kwargs.note) == ("${seed} 0", "${oc.env:PLACE}")
+    assert "# `${seed} 0`" in card and '"${oc.env:PLACE}"' in card
+    assert not [file for file in folder.rglob("*") if file.is_file() and b"the reader's own" in file.read_bytes()]
+    shutil.rmtree(folder / "LATEST")
+    assert "Resuming from" in Script(command).wait().out
+
+
+@pytest.mark.parametrize("key, value", [("model.eos_token", "<|im_end|>"), ("+separator", "long-and-plain")])
+def test_a_value_that_looked_like_a_secret_does_not_stop_a_resume(key, value, run, tmp_path, monkeypatch):
+    settings = [f"{key}='{value}'", "eval_every=7"]
+    with monkeypatch.context() as shell:
+        shell.setenv("MY_TOKEN", value)
+        unbroken = run(*settings)
+    assert ("<secret>" in (unbroken.folder / "config.yaml").read_text()) == (key == "+separator")
+    assert_identical(run(*settings, cut_back(unbroken, 7, tmp_path / "cut")), unbroken)
 
 
 @pytest.mark.parametrize(
@@ -410,6 +448,12 @@ def test_a_key_that_nothing_reads_gets_a_warning(arguments):
         ("trainer.cp_size=2", "It comes with trainer=FSDPTrainer."),
         ("batchsize=2", "Did you mean batch_size?"),
         ("model.chat_template_kwargs={a:1}", "with a plus: +model.chat_template_kwargs.NAME="),
+        ("+learning_rate=1e-3", "nothing reads the key learning_rate. Did you mean lr?"),
+        ("+beta=0.2", "Did you mean loss.beta?"),
+        ("+model.dtpye=bf16", "Did you mean model."),
+        ("+num_train_epochs=3", "Did you mean n_epochs?"),
+        ("+bf16=true", "Did you mean model.fsdp_policy_mp?"),
+        ("warmup_ratio=0.1", "Did you mean warmup_steps?"),
         ("zzz=2", "To add a key of your own: +zzz="),
         ("model=owner/name", "set model.name_or_path=owner/name"),
         ("model.name_or_path=./typo", "'./typo': there is no such folder"),

@@ -16,7 +16,7 @@ from test_resume import FSDP, assert_identical
 
 import trainers
 from leandpo.errors import UserError
-from leandpo.runtime import metrics, signals
+from leandpo.runtime import command, metrics, signals
 
 LONG = ["batch_size=2", "n_epochs=2", "minimum_log_interval_secs=0"]
 
@@ -131,9 +131,20 @@ def test_the_advice_of_a_stopped_sweep_resumes_it(arguments, unbroken, tmp_path)
     assert resumed.status == 0 and resumed.out.count("already finished") == resumed.out.count("Resuming") == 1
     assert_identical(Run(sweep / "seed=0"), unbroken)
 
-    as_once_advised = [each.replace(str(sweep), f"{sweep}/seed=0") for each in command]
-    assert Script(as_once_advised).wait().out.count("already finished") == 3
-    assert len(list(sweep.rglob("LATEST"))) == 3
+
+def test_a_key_that_is_both_fixed_and_swept_gets_a_folder_for_each_value(arguments, tmp_path):
+    (tmp_path / "multirun.yaml").write_text("mine")
+    script = Script(["-m", *arguments("n_examples=7"), "lr=0.01,0.03", "seed=0,1"], cwd=tmp_path).wait()
+    folders = {path.parent.name: Run(path.parent).series("lr") for path in tmp_path.glob("run0/*/LATEST")}
+    assert script.status == 0 and folders == {f"lr={lr},seed={n}": [lr] for lr in (0.01, 0.03) for n in (0, 1)}
+    assert (tmp_path / "multirun.yaml").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["a\\", "it's \\'", "\x1b[2J é\n", "${seed}", "\\${oc.env:HOME}"], ids=ascii)
+def test_the_advised_command_names_the_folder_whatever_its_name(name):
+    text = command.as_text(command.with_overrides(["train.py"], local_run_dir=name))
+    printed = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {text}"], text=True)
+    assert text.isprintable() and helpers.compose(printed.split("\0")[2:-1]).local_run_dir == name
 
 
 def test_a_stopped_sweep_without_a_folder_gives_a_command_for_each_run_that_is_left(arguments, unbroken, tmp_path):

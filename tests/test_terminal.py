@@ -12,6 +12,7 @@ import torch
 from helpers import ROOT, compose
 from transformers import AutoConfig, TrainingArguments, get_scheduler
 
+import trainers
 from leandpo import progress
 from leandpo.batching import Schedule, n_tokens
 from leandpo.data.records import DataSource
@@ -22,9 +23,8 @@ from leandpo.examples import Example
 from leandpo.model import flops
 from leandpo.model.classes import skeleton
 from leandpo.optimizers import count_warmup, learning_rate
-from leandpo.runtime import base, command, console
+from leandpo.runtime import base, console
 from leandpo.runtime.checks import check_config
-from leandpo.runtime.opening import warning_of_warmup
 from leandpo.runtime.table import ROWS_PER_HEADER, Table
 
 CPU = torch.device("cpu")
@@ -35,7 +35,7 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])
 def test_a_ratio_gives_transformers_warm_up_and_its_rates_after_that(schedule):
     for ratio, n_updates in [(0.1, 478), (0.1, 470), (0.07, 100), (0.03, 5), (0, 9)]:
-        config = compose([f"warmup_ratio={ratio}", f"lr_schedule={schedule}", "lr=1"])
+        config = compose([f"warmup_steps={ratio}", f"lr_schedule={schedule}", "lr=1"])
         n_warmup = TrainingArguments.get_warmup_steps(type("Arguments", (), {"warmup_steps": ratio}), n_updates)
         optimizer = torch.optim.SGD([torch.ones(1)], lr=1)
         (factor,) = get_scheduler(schedule, optimizer, n_warmup, n_updates).lr_lambdas
@@ -45,34 +45,31 @@ def test_a_ratio_gives_transformers_warm_up_and_its_rates_after_that(schedule):
         assert rates[:n_warmup] == pytest.approx([(k + 1) / (n_warmup + 1) for k in range(n_warmup)])
 
 
-@pytest.mark.parametrize("ratio", ["10", "-0.1", "half", "true"])
-def test_a_ratio_is_a_share(ratio):
-    with pytest.raises(UserError, match="warmup_ratio"):
-        check_config(compose([f"warmup_ratio={ratio}"]))
+@pytest.mark.parametrize("steps", ["1.5", "-0.1", "half", "true"])
+def test_a_warm_up_is_a_count_or_a_share(steps):
+    with pytest.raises(UserError, match="warmup_steps"):
+        check_config(compose([f"warmup_steps={steps}"]))
 
 
-@pytest.mark.parametrize(
-    "typed, warns",
-    [
-        ("experiment=zephyr_dpo warmup_steps=150", True),
-        ("warmup_ratio=0 warmup_steps=5", True),
-        ("experiment=zephyr_dpo warmup_steps=5 warmup_ratio=null", False),
-        ("experiment=demo warmup_ratio=0.1", False),
-    ],
-)
-def test_typed_steps_that_a_ratio_replaces_are_named(typed, warns, monkeypatch, capsys):
-    monkeypatch.setattr(command, "typed", ["train.py", *typed.split()])
-    check_config(compose(typed.split()))
-    assert ("takes the place of warmup_steps" in capsys.readouterr().out) == warns
+def test_the_default_warm_up_fits_the_run_and_a_given_one_is_obeyed():
+    lengths = (1, 25, 1499, 10**5)
+    assert [count_warmup(compose([]), n_updates) for n_updates in lengths] == [0, 2, 149, 150]
+    for steps in (0, 1, 150):
+        config = compose(["experiment=zephyr_dpo", f"warmup_steps={steps}"])
+        assert {count_warmup(config, n_updates) for n_updates in lengths} == {steps}
 
 
-def test_a_warm_up_over_most_of_the_run_gets_a_warning():
-    default, tenth = compose([]), compose(["warmup_ratio=0.1"])
-    assert "covers 150 of the run's 299 updates" in warning_of_warmup(default, 299)
-    assert f"ends inside its warm-up, at a learning rate of {learning_rate(default, 11, 12):.2g}." in warning_of_warmup(
-        default, 12
-    )
-    assert not any(warning_of_warmup(*each) for each in [(default, 300), (default, 0), (tenth, 1), (tenth, 3)])
+class StepsTwice(trainers.BasicTrainer):
+    def update(self, batch, caught_signals=()):
+        return super().update(batch, caught_signals) or super().update(batch, caught_signals)
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+def test_a_schedule_is_never_followed_past_its_end(schedule, run, tmp_path):
+    with pytest.raises(UserError, match="ends after 3 updates"):
+        run(f"lr_schedule={schedule}", "trainer._target_=test_terminal.StepsTwice")
+    rates = helpers.Run(tmp_path / "run0").series("lr")
+    assert len(rates) == 3 and rates == sorted(rates, reverse=True) and rates[-1] > 0
 
 
 # ---- A whole run
@@ -98,7 +95,6 @@ def test_a_log_opens_with_the_run_and_goes_on_in_aligned_rows(run, arguments, ti
         "Workers: 1 x CPU, computing in float32.\n"
         f"Updates: 4 at batch size 7, on 20 examples and {tokens:,} tokens.\n"
         "Learning rate: 0.02 for SGD, constant after a warm-up of 3 updates.\n"
-        "WARNING: the warm-up covers 3 of the run's 4 updates. Set warmup_ratio=0.1 for a tenth of the run.\n"
         f"Trained parameters: {sum(map(torch.numel, done.weights().values())):,}, with adapter=lora.\n"
         "Reference: 100% (20 of 20 examples) in "
     ) in out
@@ -126,11 +122,6 @@ def test_a_reward_model_counts_no_head_that_it_does_not_run(is_tied, run, argume
     assert record["tflops_per_second"] * 1e12 == pytest.approx(3 * forward * record["examples_per_second"] / 15)
 
 
-def test_the_dry_run_warns_of_the_warm_up_too(run, capsys):
-    run("dry_run=h100", "warmup_steps=150")
-    assert "ends inside its warm-up" in capsys.readouterr().out
-
-
 # ---- The table
 
 
@@ -145,9 +136,10 @@ def test_the_header_comes_again_and_follows_the_metrics():
     table, record = Table(), {"counters/updates": 1, "loss/train": 1.0}
     texts = [table.lines(record) for _ in range(ROWS_PER_HEADER + 1)]
     assert [n for n, text in enumerate(texts) if "loss" in text] == [0, ROWS_PER_HEADER] and "acc" not in texts[0]
-    online = {"reward/train": 0.25, "kl/train": 2.0, "length/train": 9.0, "ties/train": 1.0}
+    online = {"reward/train": 0.25, "kl/train": 2.0, "length/train": 9.0, "ties/train": 1.0, "finished/train": 0.5}
     header, row = table.lines(record | online | {"logps_train/chosen": -3.0}).splitlines()
     assert len(header) <= 80 and (cells(header, row)["reward"], cells(header, row)["kl"]) == ("0.250", "2.000")
+    assert cells(header, row)["done"] == "0.50"
     assert "loss" not in cells(header, table.lines({"counters/updates": 2, **online}))  # all samples tied
     assert cells(header, table.lines(record | online | {"ties/train": 1 / 256}))["ties"] == "0.00"
     header, row = table.lines(record | {"shortfall/train": 0.125}, more=["shortfall"]).splitlines()
@@ -254,4 +246,4 @@ def test_help_has_an_example_and_imports_nothing_that_takes_long(script, tmp_pat
     assert done.returncode == 0 and f"\n    python {script} " in done.stdout
     assert "leandpo.cli" in imported and not {"torch", "transformers", "numpy", "hydra"} & imported
     if script == "train.py":
-        assert {"zephyr_dpo", "FSDPTrainer", "warmup_ratio=null", "model.archive=null"} <= set(done.stdout.split())
+        assert {"zephyr_dpo", "FSDPTrainer", "warmup_steps=null", "model.archive=null"} <= set(done.stdout.split())

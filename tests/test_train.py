@@ -26,12 +26,12 @@ from leandpo.runtime import base
 LN2 = math.log(2)
 
 
-def test_the_defaults_are_the_dpo_papers():
+def test_the_defaults_are_the_dpo_papers_but_for_the_length_and_the_warm_up():
     config = compose(["model=pythia28", "datasets=[hh]", "loss=dpo", "trainer=FSDPTrainer"])
     expected = {
         **dict(seed=0, batch_size=4, gradient_accumulation_steps=1, eval_batch_size=16, n_eval_examples=256),
-        **dict(datasets=["hh"], max_length=512, n_epochs=1, n_examples=None, optimizer="RMSprop", lr=5e-7),
-        **dict(warmup_steps=150, max_grad_norm=10.0, activation_checkpointing=False, eval_every=20000, debug=False),
+        **dict(datasets=["hh"], max_length=None, n_epochs=1, n_examples=None, optimizer="RMSprop", lr=5e-7),
+        **dict(warmup_steps=None, max_grad_norm=10.0, activation_checkpointing=False, eval_every=20000, debug=False),
         **dict(do_first_eval=True, sample_during_eval=True, n_eval_model_samples=16, local_dirs=[".cache"]),
         **dict(minimum_log_interval_secs=1.0, fsdp_port=None, weight_decay=0, lr_schedule="constant"),
         **{"wandb.enabled": True, "wandb.entity": None, "wandb.project": "direct-preference-optimization"},
@@ -40,6 +40,37 @@ def test_the_defaults_are_the_dpo_papers():
         **{"model.name_or_path": "EleutherAI/pythia-2.8b", "model.trust_remote_code": False},
     }
     assert {key: OmegaConf.select(config, key, default="absent") for key in expected} == expected
+    for recipe in map(compose, [["experiment=pythia28_sft"], ["experiment=pythia28_dpo"]]):
+        assert (recipe.max_length, recipe.warmup_steps) == (512, 150)
+
+
+@pytest.mark.parametrize(
+    "setting, message",
+    [
+        ("model.policy_dtype=bfloat16", "round most updates away.*model.fsdp_policy_mp=bfloat16"),
+        ("loss=rloo", "needs the policy's own samples: set online.n_samples"),
+        ("+warmup_ratio=0.1", "a warmup_steps below 1"),
+    ],
+)
+def test_what_would_train_to_a_wrong_number_is_refused(setting, message, run, no_weights):
+    no_weights()
+    for more in ([], ["dry_run=h100"]):
+        with pytest.raises(UserError, match=message):
+            run(setting, *more)
+
+
+@pytest.mark.parametrize("longest, max_length, n_new", [(5, "null", 512), (700, "null", 701), (5, 64, 63)])
+def test_a_logged_sample_has_room_for_the_longest_response(longest, max_length, n_new, arguments, tmp_path):
+    rows = [dict(prompt=prompt, chosen=" cat" * longest, rejected=" no") for prompt in ("the", " a")]
+    (file := tmp_path / "long.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def work(job):
+        trainer = trainers.BasicTrainer(job)
+        cat = job.tokenizer.encode(" cat")
+        trainer.policy.model.lm_head.bias = torch.nn.Parameter(torch.zeros(289).index_fill(0, torch.tensor(cat), 100))
+        assert trainer.get_batch_samples(trainer.policy, [cat]) == [" cat" * n_new]
+
+    helpers.run_with(arguments(f"datasets=[{file}]", f"max_length={max_length}", "loss=sft"), work)
     assert (compose([]).loss.name, compose([]).trainer._target_) == ("sft", "trainers.BasicTrainer")
     presets = {"gptj": "EleutherAI/gpt-j-6b", "llama7b": "huggyllama/llama-7b", "pythia69": "EleutherAI/pythia-6.9b"}
     presets |= {name: f"openai-community/{name}" for name in ["gpt2-large", "gpt2-xl"]} | {"blank_model": None}
@@ -77,8 +108,8 @@ def test_the_headline_command(n_workers, tiny, tmp_path):
         names = {f"loss/{split}", f"logps_{split}/chosen", f"logps_{split}/rejected"}
         names |= {f"rewards_{split}/{name}" for name in ["chosen", "rejected", "accuracies", "margins"]}
         assert names | ({"grad_norm", "examples_per_second"} if split == "train" else set()) <= record.keys()
-    tables = {path.name.split("_samples")[0] for path in folder.glob("wandb/offline-run-*/files/media/table/*")}
-    assert tables == {"policy", "reference"}
+    assert not list(folder.glob("wandb/offline-run-*/files/media/table/*"))
+    assert {row["table"] for row in run.read("samples.jsonl")} == {"policy_samples", "reference_samples"}
     info = OmegaConf.load(folder / "config.yaml").run_info
     assert info.versions.torch == torch.__version__ and "git_commit" in info
 

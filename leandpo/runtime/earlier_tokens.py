@@ -43,9 +43,7 @@ def data_of_run(
                 return data
         cached = find_in_cache(fingerprint, cache_dir)
     if cached:
-        print(
-            f"An earlier release began this run, so it keeps its old tokens from {cached.entry}, whatever the files hold now."
-        )
+        print(f"This run of an earlier release keeps its old tokens, whatever its files hold now: {cached.entry}")
         return cached
     saved = [*checkpoints.step_folders(Path(folder)), *Path(folder).glob(FINAL)]
     way_on = "Start a new run with train.py"
