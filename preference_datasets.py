@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from leandpo.data.bare_prompts import with_template
 from leandpo.data.extras import Extras
-from leandpo.data.hold_out import read_side
+from leandpo.data.hold_out import prompt_hash, read_side
 from leandpo.data.layouts import Record
 from leandpo.data.messages import ASSISTANT, transcript
 from leandpo.data.prepared import PreparedData, prepare
@@ -85,7 +85,11 @@ def get_dataset(
         raise UserError(f"the split must be train or test, not {split}")
     if sources is None:
         sources = DictConfig(OmegaConf.load(CONFIG_FOLDER / "config.yaml")).sources
-    records, report = read_side(*find_splits(name, sources, cache_dir, with_test=True), held_out=split == "test")
+    train, test = find_splits(name, sources, cache_dir, with_test=True)
+    trained = (
+        {prompt_hash(record) for _, record in read_side(train, test, False)[0]} if test and split == "test" else ()
+    )
+    records, report = read_side(train, test, split == "test", trained)
 
     data: TextData = {}
     passes: dict[DataKind, Report] = {"pairs": report, "chosen": Report(report.name)}

@@ -1,8 +1,10 @@
 """A tokenizer's chat template, which gives the same text on every day, and what it writes between messages."""
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -21,6 +23,8 @@ STOPPED_CLOCK = (
 )
 # apply_chat_template would take these for its own options, where a template's variables are meant.
 NOT_ARGUMENTS = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages"} - {"documents"}
+# The lines in front of a template that give it the arguments it was trained with, unless the caller gives others.
+SAVED_ARGUMENTS = re.compile(r"(\{% set \w+ = .* %}\{# as trained #}\n)*")
 
 # Stand-ins, which show what a template writes around each kind of message.
 MARK = "PLACEHOLDER"
@@ -38,6 +42,29 @@ RESULT = {"role": "tool", "name": "f", "tool_call_id": CALL_ID, "content": MARK}
 
 class TemplateFailure(Exception):
     """The template raised this on a conversation."""
+
+
+def save_arguments(tokenizer: PreTrainedTokenizerBase, arguments: Mapping[str, Any]) -> None:
+    """Into the template itself, so that any program that loads a checkpoint writes a prompt as training did."""
+    lines = [
+        # transformers always passes documents, if only as None.
+        f"{{% set {name} = {name} | default({value!r}, {name == 'documents'}) %}}{{# as trained #}}\n"
+        for name, value in arguments.items()
+    ]
+
+    def with_lines(template: str) -> str:
+        earlier = saved_in(template).splitlines(keepends=True)
+        kept = [line for line in earlier if line.split()[2] not in arguments]
+        return "".join(sorted(kept + lines)) + template.removeprefix("".join(earlier))
+
+    given = tokenizer.chat_template
+    is_several = isinstance(given, dict)
+    tokenizer.chat_template = {name: with_lines(given[name]) for name in given} if is_several else with_lines(given)
+
+
+def saved_in(template: object) -> str:
+    found = SAVED_ARGUMENTS.match(str(template))
+    return found[0] if found else ""
 
 
 class ChatTemplate:
@@ -74,6 +101,13 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateFailure(str(error)) from None
         return str(text)
+
+    @cached_property
+    def names(self) -> set[str]:
+        """Its words, among which are the variables and the roles that it knows."""
+        given = self.tokenizer.chat_template
+        sources = given.values() if isinstance(given, dict) else [given]
+        return {name for source in sources for name in re.findall(r"\w+", source.removeprefix(saved_in(source)))}
 
     def after(self, stand_ins: Sequence[Message]) -> list[str]:
         """The text after each stand-in, up to the next. Empty if the template refuses them, or leaves one out."""

@@ -46,9 +46,12 @@ def write_jsonl(path, rows):
 
 
 def prepare(folder, data, tokenizer, kind="pairs", columns=(), source=None, **options):
-    """Run the data path on rows, on a path or on `datasets=[...]`. Nothing is held out unless a test asks."""
+    """Run the data path on rows, on a path or on `datasets=[...]`. Nothing is held out unless a test asks.
+
+    Rows may be skipped in any number, where a path has the usual limit.
+    """
     if isinstance(data, list):
-        data = write_jsonl(folder / "rows.jsonl", data)
+        data, source = write_jsonl(folder / "rows.jsonl", data), {"max_skipped": 1, **(source or {})}
     settings = {"datasets": [str(data)], "n_eval_examples": 0}
     if source is not None:
         settings |= {"datasets": ["mine"], "sources": {"mine": {"path": data and str(data), **source}}}

@@ -31,7 +31,9 @@ from data_helpers import (
 import leandpo.data.prepared
 import leandpo.data.records
 import preference_datasets
+from leandpo.data.prompts import load_prompts, read_prompts
 from leandpo.data.rows import MAX_ROW_CHARS
+from leandpo.data.splits import find_splits
 from leandpo.errors import UserError
 
 
@@ -132,6 +134,7 @@ BROKEN = {
         table([["Q", [assistant("a")], [assistant("b")]]]),
         "row 2: chosen holds messages saved as a string",
     ),
+    "datasets.csv": (table([[[json.dumps(user("Q"))], "a", "b"]]), "row 2: prompt holds messages saved as a string"),
     "query.jsonl": (json.dumps({"query": "Q", "chosen": "a", "rejected": "b"}), "row 1: no prompt column.*query"),
     "winner.csv": ("prompt,response_a,response_b,winner\nQ,x,y,1\n", "row 2: winner holds '1', not a, b or tie"),
     "unknown.jsonl": (json.dumps({"q": "Q", "good": "a", "bad": "b"}), "columns q, good, bad.*Map other names"),
@@ -277,11 +280,170 @@ def test_a_prompt_column_that_starts_late_is_read(texts):
     assert texts(rows)[-1] == ["Sky:", " is blue", " is red"]
 
 
-def test_the_report_shows_a_prompt_that_is_doubled_or_unused(load, capsys):
-    load([pair("Sky:", "Sky: blue", "Sky: red"), pair("Sky:", " blue", " red")])
-    assert "1 used, though the responses start with the prompt again: row 1" in capsys.readouterr().out
-    load([{"prompt": "Sky:", "text": " blue"}], kind="chosen")
-    assert "columns: text (ignored: prompt)" in capsys.readouterr().out
+def test_a_prompt_is_never_doubled(texts, capsys):
+    assert texts([pair("Sky:", "Sky: blue", "Sky: red"), pair("Sky:", " blue", " red")]) == [["Sky:", " blue", " red"]]
+    assert "1 skipped, the responses start with the prompt again" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("chosen, rejected", [("It is 4", "It is 5"), ("4", "5"), ([assistant("4")], [assistant("5")])])
+def test_a_prompt_that_is_only_in_the_history_is_read(texts, chosen, rejected):
+    [(prompt, *_)] = texts([{"history": [user("2+2?")], "chosen": chosen, "rejected": rejected}])
+    assert prompt == "\n\nHuman: 2+2?\n\nAssistant:"
+
+
+def test_history_and_tools_beside_transcripts_are_read(texts):
+    [(prompt, *_)] = texts([SAME_PAIR["transcripts"][0][0] | {"history": [["q", "a"]], "tools": [{"name": "mix"}]}])
+    assert "mix" in prompt and prompt.endswith("\n\nHuman: q\n\nAssistant: a" + EXCHANGE[0])
+
+
+ALIKE = {"chosen": "It is 4", "rejected": "It is 5"}
+UNREAD_PROMPTS = {
+    "messages": ({"conversation": [user("Sum")], "chosen": "4", "rejected": "5"}, "one of conversation"),
+    "messages, and answers that begin alike": (ALIKE | {"conversation": [user("2+2?")]}, "one of conversation"),
+    "a text, and answers that begin alike": (ALIKE | {"query": "Add two and two"}, "one of query"),
+    "an object": (ALIKE | {"task": {"text": "Add two and two"}}, "one of task"),
+    "a history with no question": (ALIKE | {"history": [["Hi there", "Hello"]]}, "one of history"),
+    "replies as messages": ({"dialog": [user("2+2?")], "chosen": [assistant("4")], "rejected": "5"}, "empty prompt"),
+    "a passage": ({"instruction": "Who?", "context": "Ann did.", "response": "Ann"}, "its context would not be read"),
+    "beside a text": ({"prompt": "Sky:", "text": " blue"}, "its prompt would not be read"),
+    "beside a chat": ({"prompt": "A passage", "messages": [user(Q), assistant("yes")]}, "its prompt would not be read"),
+    "an instruction of messages": (
+        {"instruction": [user(Q)], "input": "x", "output": "a"},
+        "instruction holds messages",
+    ),
+    "an input of messages": ({"instruction": Q, "input": [user("x")], "output": "a"}, "input holds messages"),
+    "a post of messages": (
+        {"history": [user(Q)], "human_ref_a": "a", "human_ref_b": "b", "labels": 1},
+        "holds messages",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNREAD_PROMPTS)
+def test_a_row_never_trains_without_its_prompt(load, case):
+    row, message = UNREAD_PROMPTS[case]
+    with pytest.raises(UserError, match=message):
+        load([row], kind="chosen")
+
+
+def test_whole_texts_may_have_an_id_and_their_start_beside_them(texts):
+    assert texts([ALIKE | {"id": "a-1", "start": "It is"}]) == [["It is", " 4", " 5"]]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        pair([user("What is 2+3?"), assistant("Let me see:")], " 5", " 6"),
+        pair([user("What is 2+3?"), assistant("Let me see:")], [assistant(" 5")], [assistant(" 6")]),
+        pair("\n\nHuman: What is 2+3?\n\nAssistant: Let me see:", " 5", " 6"),
+    ],
+)
+def test_a_reply_that_has_begun_is_not_closed(load, row):
+    with pytest.raises(UserError, match="the prompt ends in a reply that has begun"):
+        load([row], source=CHAT)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"images": ["a.png"]},
+        {"Audio": {"array": [0.1], "sampling_rate": 1}},
+        {"video_path": "a.mp4"},
+        {"chosen_image": "a.png"},
+        {"scan": {"bytes": None, "path": "a.png"}},
+        {"prompt": [user(Q) | {"images": ["aGk="]}]},
+        {"prompt": [user([{"type": "image", "text": ""}, {"type": "text", "text": Q}])]},
+    ],
+    ids=str,
+)
+def test_images_audio_and_video_are_refused_in_any_row(load, change):
+    with pytest.raises(UserError, match="row 121: .*only text can be trained on"):
+        load([*numbered_pairs(120), pair(Q, "yes", "no") | change])
+
+
+def test_an_empty_or_dropped_column_of_images_is_no_obstacle(load):
+    assert len(load([pair(Q, "a", "b", images=[], image=None, has_image=False, n_images=0, video_id="x")]).train) == 1
+    assert len(load([pair(Q, "a", "b", images=["a.png"])], source={"columns": {"images": None}}).train) == 1
+
+
+LATE = {  # the rows of the start, later ones, and the kind of example
+    "label": ({"completion": " a"}, [{"completion": f" {it}", "label": it} for it in (True, False)], "chosen"),
+    "score": ({"completion": " a"}, [{"completion": f" {n}", "score": n} for n in (1, 2)], "chosen"),
+    "cut": ({"completion": " a"}, [{"completion": " go on", "completion_cut": True}], "chosen"),
+    "system": ({"completion": " a"}, [{"completion": "a", "system": "S"}], "chosen"),
+    "tools": ({"completion": " a"}, [{"completion": "a", "tools": [{"name": "mix"}]}], "chosen"),
+    "scores": ({"chosen": " a", "rejected": " b"}, [{"responses": [" a", " b", " c"], "scores": [1, 3, 2]}], "pairs"),
+}
+
+
+@pytest.mark.parametrize("column", LATE)
+def test_every_row_is_read_by_its_own_columns(tmp_path, load, capsys, column):
+    usual, later, kind = LATE[column]
+    start, later = [{"prompt": f"{n}:", **usual} for n in range(120)], [{"prompt": "Q:", **row} for row in later]
+    expected = [*load(start, kind=kind).train, *load(later, kind=kind).train]
+    for index, rows in enumerate([start, later]):
+        write_jsonl(tmp_path / "data" / f"train-{index}.jsonl", rows)
+    capsys.readouterr()
+    assert list(load(tmp_path / "data", kind=kind).train) == expected
+    assert re.search(f"columns: [^(\n]*{column}", capsys.readouterr().out)
+
+
+def test_a_finished_twin_of_a_cut_response_keeps_its_eos(load, tokenizer):
+    row = {"prompt": "Q", "responses": [" a", " a", " b"], "scores": [3, 2, 1], "responses_cut": [False, True, False]}
+    assert decoded(load([row], kind="list").train, tokenizer) == [["<s>Q", " a</s>", " a", " b</s>"]]
+    assert decoded(load([pair("Q", " a", " a", rejected_cut=True)]).train, tokenizer) == [["<s>Q", " a</s>", " a"]]
+
+
+# ---- Datasets that lose many rows
+
+
+def misnamed(n):
+    return [{"question": f"Other {i}:", "chosen": " yes", "rejected": " no"} for i in range(n)]
+
+
+def test_a_dataset_that_loses_over_a_tenth_is_refused_with_the_cause(tmp_path, load):
+    path = write_jsonl(tmp_path / "joined.jsonl", numbered_pairs(100) + misnamed(900))
+    with pytest.raises(UserError, match="900 of 1,000 rows.*row 101: .*has question.*nothing in prompt.*max_skipped"):
+        load(path)
+    assert len(load(path, source={"max_skipped": 0.9}).train) == 100
+    assert len(load(write_jsonl(path, numbered_pairs(90) + misnamed(10))).train) == 90
+    with pytest.raises(UserError, match="11 of 100 rows"):
+        load(write_jsonl(path, numbered_pairs(89) + misnamed(11)))
+
+
+def test_so_is_a_test_split_and_a_file_of_prompts(tmp_path, load):
+    write_jsonl(tmp_path / "data" / "train.jsonl", numbered_pairs(2))
+    write_jsonl(tmp_path / "data" / "test.jsonl", [pair("A:", " a", " b"), pair("B:", " a", " a")])
+    with pytest.raises(UserError, match="test.jsonl: 1 of 2 rows .*identical"):
+        load(tmp_path / "data", n_eval_examples=9)
+    path = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "A"}, {"question": "B"}])
+    with pytest.raises(UserError, match="1 of 2 rows .*nothing in prompt"):
+        read_prompts([find_splits(str(path), {}, None, False)], held_out=False)
+
+
+@pytest.mark.parametrize(
+    "rows, kind",
+    [
+        ([{"prompt": "Q", "response_a": "a", "response_b": "b", "winner": it} for it in ("a", "tie")], "pairs"),
+        ([{"prompt": "Q", "responses": ["a", "b"], "scores": [1, score]} for score in (0, 1)], "pairs"),
+        ([{"prompt": "Q", "responses": ["a", "b"], "pairs": it, "sft_target": "a"} for it in ([[0, 1]], [])], "pairs"),
+        ([{"prompt": "Q", "responses": ["a", "b", ""], "scores": [2, 1, 0]}], "pairs"),
+        ([{"prompt": "Q", "completion": "a", "label": label} for label in (True, False)], "chosen"),
+        ([{"prompt": "Q", "response": str(score), "score": score} for score in range(5)], "chosen"),
+    ],
+)
+def test_ties_filters_and_rows_that_give_some_example_are_not_lost(tmp_path, load, rows, kind):
+    assert len(load(write_jsonl(tmp_path / "mine.jsonl", rows), kind=kind).train) == 1
+
+
+def test_a_length_may_cost_a_dataset_half_of_its_rows(tmp_path, load):
+    long, path = pair("Q:", " go" * 2000, " no"), tmp_path / "mine.jsonl"
+    assert len(load(write_jsonl(path, [*numbered_pairs(2), long, long])).train) == 2
+    with pytest.raises(UserError, match="2 of 3 rows .*over 1,024 tokens .max_length"):
+        load(write_jsonl(path, [*numbered_pairs(1), long, long]))
+
+
+# ---- Examples
 
 
 def test_sft_rows(texts):
@@ -308,7 +470,8 @@ def test_the_report_names_the_first_rows_in_file_order(load, capsys):
 
 def test_extra_columns_reach_the_loss(tmp_path, load):
     path = save(tmp_path / "rows.csv", "prompt,chosen,rejected,Margin\nP,a,b,1.5\nQ,a,b,\nR,a,b,-2\n")
-    assert [example.columns for example in load(path, columns=["margin"]).train] == [{"margin": 1.5}, {"margin": -2}]
+    examples = load(path, columns=["margin"], source={"max_skipped": 0.5}).train
+    assert [example.columns for example in examples] == [{"margin": 1.5}, {"margin": -2}]
     with pytest.raises(UserError, match="the loss reads the column weight"):
         load(path, columns=["weight"])
     with pytest.raises(UserError, match="row 1: margin holds '1,5'"):
@@ -366,7 +529,6 @@ def test_shp_keeps_clear_pairs_and_the_top_answer(tmp_path, texts):
     p, q = (f"\n\nHuman: {post}\n\nAssistant:" for post in "PQ")
     assert texts(**options) == [[p, " a", " b"], [q, " y", " x"]]
     assert texts(**options, kind="chosen") == [[p, " c"], [q, " y"]]
-    assert texts(**options, max_length=12, max_prompt_length=4)[0][0].startswith("\n\n")
 
 
 def test_se_keeps_code_links_and_inline_text(tmp_path, texts):
@@ -400,6 +562,19 @@ def test_folders(tmp_path, load):
     assert saved.fingerprint == shards.fingerprint
     with pytest.raises(UserError, match="no split named fit. It holds: data/train-0.jsonl"):
         load(tmp_path / "shards", source={"split": "fit"})
+
+
+def test_chats_that_differ_in_their_keys_are_the_same_however_datasets_saves_them(tmp_path, load):
+    call = assistant("", tool_calls=[{"function": {"name": "f", "arguments": {"a": 1, "b": None}}}])
+    rows = [pair([user(Q), call, {"role": "tool", "name": "f", "content": "1"}], "007", "b"), pair([user(Q)], "a", "b")]
+    rows = [row | {"tools": [{"name": "f", "strict": True}, {"name": "g"}]} for row in rows]
+    path = write_jsonl(tmp_path / "chats.jsonl", rows)
+    dataset = datasets.Dataset.from_json(str(path), cache_dir=str(tmp_path / "downloads"))
+    dataset.save_to_disk(tmp_path / "saved")
+    dataset.to_parquet(tmp_path / "saved.parquet")
+    assert (
+        load(tmp_path / "saved").fingerprint == load(tmp_path / "saved.parquet").fingerprint == load(path).fingerprint
+    )
 
 
 def test_a_file_is_in_one_split_or_is_named_as_unread(tmp_path, load, capsys):
@@ -447,8 +622,8 @@ def test_hub_ids_take_config_and_split_names(tmp_path, load, monkeypatch):
     with pytest.raises(UserError, match="no split named train. It holds: train_prefs, test_prefs"):
         load("me/mine")
     monkeypatch.setattr(leandpo.data.records, "MAX_ROW_CHARS", 99)
-    write_jsonl(files["train_prefs"], [rows[0], pair("Q" * 99, "a", "b")])  # too large, and not the user's to remove
-    assert len(load("ultrafeedback_binarized").train) == 1
+    write_jsonl(files["train_prefs"], [*rows * 2, pair("Q" * 99, "a", "b")])  # too large, and not the user's to remove
+    assert len(load("ultrafeedback_binarized").train) == 10
 
 
 FORK_DATA = {"P": {"responses": [" a", " b", " c"], "pairs": [(2, 0), (0, 1)], "sft_target": " d"}}
@@ -502,6 +677,7 @@ def test_a_forks_loader(load, texts, monkeypatch):
         ({"data": "demo", "max_length": 8, "max_prompt_length": 8}, "must be below max_length"),
         ({"data": "demo", "n_eval_examples": -1}, "n_eval_examples must be a whole number from 0 up, not -1"),
         ({"data": "x", "source": {"colums": {}}}, "sources.mine: .*colums.*The options are"),
+        ({"data": "x", "source": {"max_skipped": 10}}, "max_skipped=10.0 must be a fraction"),
         ({"data": "x", "source": {"holdout": 5}}, "must be a fraction"),
         ({"data": None, "source": {"loader": f"{__name__}.get_list"}}, "get_list must return"),
         ({"data": "mine", "sources": {"mine": "rows.csv"}}, "sources.mine"),
@@ -540,6 +716,27 @@ def test_small_files_keep_both_sides(load, n, holdout, n_held):
     assert (len(data.train), len(data.eval)) == (n - n_held, n_held)
 
 
+def test_a_small_file_with_no_sound_pair_still_has_both_sides(tmp_path, load):
+    path = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"Question {n}"} for n in range(10)])
+    assert [len(read_prompts([find_splits(str(path), {}, None, True)], side)) for side in (False, True)] == [9, 1]
+    rows = [{"prompt": f"Question {n}", "responses": ["a", "a", "b"], "scores": [1, 1, 0]} for n in range(10)]
+    assert len(load(rows, kind="list", n_eval_examples=9).eval) == 1
+
+
+def test_a_test_split_loses_the_prompts_of_the_training_split(tmp_path, load, tokenizer, capsys):
+    rows, folder = numbered_pairs(6), tmp_path / "data"
+    write_jsonl(folder / "train.jsonl", rows[:4])
+    write_jsonl(folder / "test.jsonl", [pair("Question  0:", " no", " yes"), *rows[3:]])
+    data, unseen = load(folder, n_eval_examples=9), {"Question 4:", "Question 5:"}
+    assert len(data.train) == 4 and {texts[0].removeprefix("<s>") for texts in decoded(data.eval, tokenizer)} == unseen
+    assert {prompt.text for prompt in load_prompts(data.entry / "prompts")[0]} == unseen
+    train, test = find_splits(str(folder), {}, None, True)
+    assert {prompt.text for prompt in read_prompts([(train, test)], held_out=True)} == unseen
+    assert set(preference_datasets.get_dataset(str(folder), "test")) == unseen
+    assert capsys.readouterr().out.count("2 left out of evaluation, as the training split has the same prompt") == 3
+    assert len(read_prompts([(train, train)], held_out=True)) == 4
+
+
 def test_a_prompt_keeps_its_side_when_only_sft_can_use_its_row(load):
     rows = numbered_pairs(200)
     expected = prompts(load(rows, n_eval_examples=99).eval)
@@ -552,8 +749,9 @@ def test_another_datasets_test_prompt_is_left_out_under_every_loss(tmp_path, loa
     write_jsonl(tmp_path / "a" / "train.jsonl", rows[:1])
     write_jsonl(tmp_path / "a" / "test.jsonl", [rows[1] | {"rejected": ""}])
     sources = {"b": {"path": str(write_jsonl(tmp_path / "b.jsonl", rows[1:])), "holdout": 0}}
+    sources["a"] = {"path": str(tmp_path / "a"), "max_skipped": 1}
     for kind in ("chosen", "pairs"):
-        data = load("", datasets=[str(tmp_path / "a"), "b"], sources=sources, kind=kind, n_eval_examples=9)
+        data = load("", datasets=["a", "b"], sources=sources, kind=kind, n_eval_examples=9)
         assert len(data.train) == 3
 
 
@@ -577,7 +775,7 @@ def test_a_second_start_does_not_tokenise(load, monkeypatch):
 
 
 def test_nothing_stale_is_read(tmp_path, tokenizer):
-    rows = [pair([user(f"Is {i} the sky?")], "yes go on", "no") for i in range(8)]
+    rows = [pair([user(f"Is {i} the sky?")], "yes go on", "no") for i in range(7)] + [pair("go " * 20, "yes", "no")]
     edited = [*rows[:7], rows[7] | {"rejected": "on"}]
     chatml = sentencepiece_style(tmp_path / "chatml", chat_template="chatml")
     other_template = sentencepiece_style(
@@ -586,6 +784,7 @@ def test_nothing_stale_is_read(tmp_path, tokenizer):
     changes = [{"data": rows[:4]}, {}, {"tokenizer": other_template}, {"tokenizer": chatml}, {"max_length": 12}]
     changes += [
         {"max_length": 12, "max_prompt_length": 3},
+        {"max_prompt_length": 4},
         {"data": edited},
         {"kind": "chosen"},
         {"n_eval_examples": 2},

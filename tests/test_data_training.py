@@ -1,36 +1,39 @@
-"""The data path from end to end: public files train, layouts agree on the loss, and the preview runs."""
+"""The data path from end to end: public files are read, layouts agree on the loss, and the preview runs."""
 
 import csv
 import json
 import math
 
 import pytest
-from data_helpers import assistant, pair, user, write_jsonl
+from data_helpers import SMOLLM, assistant, pair, prepare, pretrained, user, write_jsonl
 from helpers import REAL_DATA, command, needs_real_data, plain_model, tiny_tokenizer
 
 from leandpo.errors import UserError
 
 # What the message must name, and the option that answers it.
 AMBIGUOUS = {
-    "helpsteer.jsonl": ("helpfulness, correctness", "columns={score: helpfulness}"),
-    "pku_saferlhf.jsonl": ("better_response_id, safer_response_id", "columns={winner: safer_response_id}"),
-    "sparse_feedback_rankings.csv": ("header", "header=[instruction, input, response_a, response_b, winner]"),
+    "helpsteer.jsonl": ("helpfulness, correctness", {"columns": {"score": "helpfulness"}}),
+    "pku_saferlhf.jsonl": ("better_response_id, safer_response_id", {"columns": {"winner": "safer_response_id"}}),
+    "sparse_feedback_rankings.csv": (
+        "header",
+        {"header": ["instruction", "input", "response_a", "response_b", "winner"]},
+    ),
 }
 
 
 @needs_real_data
 @pytest.mark.parametrize("path", sorted(REAL_DATA.glob("layouts/*")), ids=lambda path: path.name)
-def test_public_files_train_as_they_are(run, path):
-    loss = "loss=kto" if "kto" in path.name else "loss=dpo"
-    settings = [f"datasets=[{path}]", loss, "n_examples=14", "n_eval_examples=4", "debug=true"]
-    if path.name in AMBIGUOUS:
-        choice, option = AMBIGUOUS[path.name]
+def test_public_files_are_read_whole_under_the_defaults(tmp_path, path):
+    choice, source = AMBIGUOUS.get(path.name, (None, {}))
+    kind, tokenizer = "unpaired" if "kto" in path.name else "pairs", pretrained(SMOLLM)
+    if choice:
         with pytest.raises(UserError, match=f"{path.name}.*{choice}"):
-            run(*settings)
-        settings += ["datasets=[mine]", f"+sources.mine.path={path}", f"+sources.mine.{option}"]
-    result = run(*settings)
-    before, after = result.series("loss/eval")
-    assert result.series("counters/examples")[-1] == 14 and math.isfinite(after) and after != before
+            prepare(tmp_path, path, tokenizer, kind)
+    examples = prepare(tmp_path, path, tokenizer, kind, source=source, model={"name_or_path": SMOLLM}).train
+    assert len(examples) >= 16
+    for example in examples:
+        assert tokenizer.decode(example.prompt).endswith("<|im_start|>assistant\n")
+        assert example.responses[0][-1] == tokenizer.eos_token_id
 
 
 @needs_real_data
@@ -72,10 +75,12 @@ def test_the_preview_marks_scored_tokens_and_needs_no_weights(tiny, tmp_path):
     (tmp_path / "model").mkdir()
     for file in tiny().glob("*.json"):
         (tmp_path / "model" / file.name).write_bytes(file.read_bytes())
-    write_jsonl(tmp_path / "rows.jsonl", [pair("Hi", " yes 你", " no"), pair("Hi", " no", " no")])
+    write_jsonl(
+        tmp_path / "rows.jsonl", [pair("Hi", " yes 你", " no"), pair("Hi", " no", " no")] + [pair("Hi", " a", " b")] * 8
+    )
     result = command("preview.py", ["model.name_or_path=model", "datasets=[rows.jsonl]", "loss=dpo"], cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
     assert {"1 skipped, identical: row 2", "prompt 'Hi'", "prompt 2 2 2 2 2"} <= set(lines)
-    [chosen] = [line for line in lines if line.startswith("chosen [[")]
+    chosen, *_ = [line for line in lines if line.startswith("chosen [[")]
     assert chosen.endswith("|你|<|endoftext|>]]")

@@ -65,9 +65,22 @@ def test_a_table_inside_a_cell_is_not_taken_for_the_header(tmp_path, header):
     assert [record.responses for record in records] == [[table], ["b"]] and not report.counts
 
 
-def test_a_comma_beside_decimal_points_is_in_doubt(tmp_path):
-    with pytest.raises(UserError, match="row 2: score holds '1,200'"):
-        read(save(tmp_path / "rows.csv", "prompt;response;score\nQ;a;1,200\nQ;b;2.5\n"))
+@pytest.mark.parametrize("first, second", [("1,200", "2.5"), ("1.200", "2,5"), ("1.200", "800")])
+def test_a_mark_that_may_separate_thousands_is_in_doubt(tmp_path, first, second):
+    with pytest.raises(UserError, match=f"row 2: score holds '{first}'"):
+        read(save(tmp_path / "rows.csv", f"prompt;response;score\nQ;a;{first}\nQ;b;{second}\n"))
+
+
+@pytest.mark.parametrize("mark", ".,")
+def test_the_files_other_numbers_show_that_it_is_a_decimal_one(tmp_path, mark):
+    records, _ = read(save(tmp_path / "rows.csv", f"prompt;response;score\nQ;a;1{mark}200\nQ;b;0{mark}125\n"))
+    assert [record.score for record in records] == [1.2, 0.125]
+
+
+def test_the_header_is_found_by_columns_that_are_mapped_as_a_list_or_by_a_field(tmp_path):
+    path = save(tmp_path / "rows.csv", 'My export\ninfo,a,b,x,y\n"{""q"": ""Sky?""}",Blue,Red,2,1\n')
+    (record,), _ = read(path, columns={"prompt": "info.q", "responses": ["a", "b"], "scores": ["x", "y"]})
+    assert (record.prompt, record.responses, record.scores) == ("Sky?", ["Blue", "Red"], [2, 1])
 
 
 def test_a_word_in_the_data_is_not_taken_for_the_header(tmp_path):
@@ -114,29 +127,18 @@ def test_joined_json_lines_keep_their_byte_order_marks(tmp_path):
     assert len(read(save(tmp_path / "rows.jsonl", f"\ufeff{json.dumps(ROWS[0])}\n" * 2))[0]) == 2
 
 
-@pytest.mark.parametrize("style", [{}, {"indent": 2}, {"separators": (",", ":")}], ids=str)
-@pytest.mark.parametrize("row_limit", [18, 23, 1000])
-def test_an_array_is_the_same_through_any_window(tmp_path, monkeypatch, style, row_limit):
-    monkeypatch.setattr(readers, "MAX_ROW_CHARS", row_limit)
-    path = save(tmp_path / "rows.json", f" {json.dumps(ROWS, **style)}\n")
-    assert [(place.row, row) for place, row in readers.read_file(path)] == list(enumerate(ROWS, 1))
-
-
 ARRAY = json.dumps(ROWS, indent=2)
 BROKEN_ARRAYS = {
     "cut": (ARRAY[:-2], "line 201: not valid JSON"),
     "cut in a text": (ARRAY[:-8], "line 200: not valid JSON"),
     "last comma": (ARRAY[:-2] + ",\n]", "line 202: not valid JSON .Expecting value at ']'"),
-    "joined": (ARRAY + "\n" * 999 + ARRAY, "more after the array's end"),
+    "joined": (ARRAY + "\n" * 999 + ARRAY, "line 1201: not valid JSON .Extra data"),
     "empty": ("[ ]", "has no rows"),
-    "long text": (json.dumps([ROWS[0], pair("Q" * 999, "a", "b")]), "row 2: the row is over the limit"),
-    "long list": (json.dumps([ROWS[0], {"ids": [0] * 999}]), "row 2: the row is over the limit"),
 }
 
 
 @pytest.mark.parametrize("case", BROKEN_ARRAYS)
-def test_a_broken_array_is_refused_at_its_place(tmp_path, monkeypatch, case):
-    monkeypatch.setattr(readers, "MAX_ROW_CHARS", 20)
+def test_a_broken_array_is_refused_at_its_place(tmp_path, case):
     text, message = BROKEN_ARRAYS[case]
     with pytest.raises(UserError, match=message):
         read(save(tmp_path / "rows.json", text))

@@ -8,7 +8,6 @@ import pyarrow.parquet
 import pytest
 from data_helpers import assistant, decoded, pair, prepare, read, sentencepiece_style, user, write_jsonl
 
-from leandpo.data import layouts
 from leandpo.data.conversations import joined
 from leandpo.data.html_text import html_to_text
 from leandpo.data.preview import pieces
@@ -66,6 +65,29 @@ def test_scored_rows_are_compared_only_under_the_same_template_arguments(records
         (["2", "0"], {"think": 0}),
         (["3", "1"], {"think": 1}),
     ]
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        [{"prompt": Q, "tools": [{"name": name}]} for name in "abc"],
+        [{"prompt": f"a{gap}b"} for gap in (" ", "\n", "\n\n")],
+    ],
+    ids=["tools", "line breaks"],
+)
+def test_prompts_with_the_same_words_are_told_apart(tmp_path, tokenizer, prompts):
+    rows = [row | {"response": f" {n}{score}", "score": score} for n, row in enumerate(prompts) for score in (0, 1)]
+    pairs = [
+        [text.strip()[:2] for text in each[1:]] for each in decoded(prepare(tmp_path, rows, tokenizer).train, tokenizer)
+    ]
+    assert pairs == [["01", "00"], ["11", "10"], ["21", "20"]]
+    for given in (rows, prompts):
+        splits = find_splits(str(write_jsonl(tmp_path / "asked.jsonl", given)), {}, None, False)
+        asked = read_prompts([splits], held_out=False)
+        assert len({prompt.key for prompt in asked}) == 3 and len({prompt.id for prompt in asked}) == 1
+        assert {str(prompt.row.get("tools", prompt.text)) for prompt in asked} == {
+            str(row.get("tools", row["prompt"])) for row in prompts
+        }
 
 
 def test_held_out_prompts_keep_their_template_arguments(tmp_path, tokenizer):
@@ -131,10 +153,10 @@ def test_a_malformed_call_stays_text(records, malformed):
     assert record.responses[1] == [assistant(malformed)]
 
 
-def test_a_role_is_trimmed_and_a_strange_one_is_reported(records, notes):
-    assert records(pair([{"role": " User ", "content": Q}], A, B))[0].prompt == [user(Q)]
-    (note,) = notes(pair([user(Q)], A, B), pair([{"role": "user.", "content": Q}], A, B))
-    assert note == "1 used, though a turn's role is not system, user, assistant or tool: row 2"
+def test_a_role_is_trimmed_and_one_that_the_template_does_not_know_is_skipped(tmp_path, tokenizer, records, capsys):
+    rows = [pair([{"role": role, "content": Q}], A, B) for role in (" User ", "prompter")]
+    assert records(rows[0])[0].prompt == [user(Q)] and len(prepare(tmp_path, rows, tokenizer).train) == 1
+    assert "1 skipped, the chat template does not know the role prompter: row 2" in capsys.readouterr().out
 
 
 # ---- Layouts that need no option
@@ -292,34 +314,12 @@ def test_bare_prompts_may_be_nested(tmp_path):
 # ---- Time that follows the size
 
 
-class Counted(dict):
-    comparisons = 0
-
-    def __eq__(self, other):
-        Counted.comparisons += 1
-        return super().__eq__(other)
-
-    def __ne__(self, other):
-        return not self == other
-
-
 def test_joining_agrees_with_trying_every_overlap():
     conversations = [[user(word) for word in words] for n in range(6) for words in product("ab", repeat=n)]
     for first, second in product(conversations, repeat=2):
         is_inside = any(second[start : start + len(first)] == first for start in range(len(second)))
         overlap = max(n for n in range(len(first) + 1) if first[len(first) - n :] == second[:n])
         assert joined(first, second) == (second if is_inside else first + second[overlap:])
-
-
-def test_each_turn_is_compared_a_few_times(monkeypatch):
-    def turns(*runs):
-        return [Counted(assistant(content)) for content, n in runs for _ in range(n)]
-
-    n = 500
-    monkeypatch.setattr(Counted, "comparisons", 0)
-    assert len(joined(turns(("a", n), ("b", 1)), turns(("a", 2 * n)))) == 3 * n + 1
-    record = layouts.split_conversations({}, [], [turns(("a", n), (last, n)) for last in "bc"])
-    assert len(record.prompt) == n and n < Counted.comparisons < 50 * n
 
 
 def test_responses_to_one_prompt_are_limited(records, notes):

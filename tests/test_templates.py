@@ -11,6 +11,7 @@ from data_helpers import GPT2, SMOLLM, assistant, decoded, pair, prepare, pretra
 from transformers import AutoTokenizer
 
 import eval as eval_script
+from leandpo.chat_template import save_arguments
 from leandpo.data import prepared
 from leandpo.data.bare_prompts import with_template
 from leandpo.data.prompts import read_prompts
@@ -115,13 +116,10 @@ def test_reasoning_is_scored_or_counted(real, texts, capsys, field):
     assert "1 responses whose reasoning the chat template drops: row 1" in capsys.readouterr().out
 
 
-def test_text_lost_from_an_earlier_reply_or_a_second_call_is_counted(real, texts, capsys):
-    earlier = pair([user("a"), assistant("b", reasoning_content="because"), user("c")], "yes", "no")
+def test_a_second_call_that_the_template_drops_is_counted(real, texts, capsys):
     twice = call("here") | {"tool_calls": call("here")["tool_calls"] * 2}
-    assert len(texts([earlier, CALLS | {"chosen": [twice]}], real("gptoss"))) == 1
-    report = capsys.readouterr().out
-    assert "drops or changes an earlier reply or its reasoning: row 1" in report
-    assert "skipped, the chat template drops tools or tool calls: row 2" in report
+    assert len(texts([CALLS, CALLS | {"chosen": [twice]}], real("gptoss"))) == 1
+    assert "skipped, the chat template drops tools or tool calls: row 2" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -160,15 +158,65 @@ def test_template_arguments_come_from_the_config_and_the_row(real, texts, capsys
 
 
 def test_an_argument_that_is_misspelt_or_no_variable_is_named(real, texts, capsys):
-    rows = [SKY | {"chat_template_kwargs": each} for each in ({"enable_thinkin": False}, {"chat_template": "{{ 1 }}"})]
-    assert len(texts(rows, real("qwen3"))) == 1
+    given = [{"enable_thinkin": False}, {"chat_template": "{{ 1 }}"}, {"verbosity": 1}]
+    assert len(texts([SKY | {"chat_template_kwargs": each} for each in given], real("qwen3"))) == 1
     report = capsys.readouterr().out
-    assert "does not read the argument enable_thinkin: row 1" in report and "holds chat_template, which" in report
+    assert "but has enable_thinking: row 1" in report and "holds chat_template, which" in report
+    assert "1 with the argument verbosity, which the chat template does not read: row 3" in report
+    with pytest.raises(UserError, match="does not read the argument enable_thinkin, but has enable_thinking"):
+        texts([SKY], real("qwen3"), model={"chat_template_kwargs": given[0]})
     for given, message in [({"tokenize": True}, "tokenize is no variable"), ("fast", "names no arguments")]:
         config = helpers.compose([])
         config.model.chat_template_kwargs = given
         with pytest.raises(UserError, match=message):
             Encoder.of(config, real("qwen3"), 512)
+
+
+def test_template_arguments_are_saved_with_the_template(tmp_path, real, texts):
+    def saved(tokenizer, name, **arguments):
+        examples = texts([SKY], tokenizer, model={"chat_template_kwargs": arguments})
+        tokenizer.save_pretrained(tmp_path / name)
+        return examples
+
+    original = real("qwen3").chat_template
+    thinking, not_thinking = texts([SKY], real("qwen3")), saved(real("qwen3"), "sft", enable_thinking=False)
+    for template in (None, original):
+        assert texts([SKY], load_tokenizer(str(tmp_path / "sft"), chat_template=template)) == not_thinking != thinking
+    plain = AutoTokenizer.from_pretrained(tmp_path / "sft").apply_chat_template
+    ask = partial(plain, SKY["prompt"], tokenize=False, add_generation_prompt=True)
+    assert (ask(), ask(enable_thinking=True)) == (not_thinking[0][0], thinking[0][0])
+    assert saved(load_tokenizer(str(tmp_path / "sft")), "dpo", enable_thinking=True) == thinking
+    assert texts([SKY], load_tokenizer(str(tmp_path / "dpo"))) == thinking
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [("note", 'it\'s "so" %} {{ 1 }}\n\\ é 🙂'), ("note", None), ("note", 1e-9), ("documents", [{"a": True}])],
+)
+def test_a_saved_argument_keeps_its_value(real, name, value):
+    tokenizer = real("qwen3")
+    tokenizer.chat_template = {"default": f"\n{{{{ {name} | tojson }}}}"}
+    expected = tokenizer.apply_chat_template(SKY["prompt"], tokenize=False, **{name: value})
+    for arguments in ({name: "earlier"}, {name: value}, {"other": 1}):
+        save_arguments(tokenizer, arguments)
+    assert tokenizer.apply_chat_template(SKY["prompt"], tokenize=False) == expected
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss"])
+def test_scoring_every_turn_renders_each_a_few_times(tmp_path, real, monkeypatch, name):
+    tokenizer, lengths, render = real(name), [], Encoder.render_chat
+    exchanges = ([user(f"q{n}"), call("it"), templates.RESULT, assistant(f"a{n}")] for n in range(50))
+    rows = [{"messages": [turn for exchange in exchanges for turn in exchange]}]
+    read = partial(prepare, data=rows, tokenizer=tokenizer, kind="chosen", score_turns="all", max_length=99_999)
+    monkeypatch.setattr(
+        Encoder,
+        "render_chat",
+        lambda self, turns, *more, **named: lengths.append(len(turns)) or render(self, turns, *more, **named),
+    )
+    [example] = read(tmp_path / "a few").train
+    assert sum(lengths) < 12 * 200 and max(example.turns[0]) == 99
+    monkeypatch.setattr("leandpo.data.turns.WHOLE_TURNS", 200)
+    assert list(read(tmp_path / "all").train) == [example]
 
 
 def test_evaluation_asks_with_the_runs_and_the_rows_arguments(tmp_path, tiny, run, monkeypatch):
@@ -240,7 +288,7 @@ def test_templated_text_and_inline_tags_stay_as_they_are(real, texts, capsys):
 WHY = pair("Why?", "Because.", "No.")
 BARE = {
     "a pair": [WHY],
-    "no question mark": [pair("Name a colour", "red", "seven")],
+    "no question mark": [pair("Name a colour", "Red", "Seven")],
     "some answers with a space": [WHY, pair("How?", " So.", " No.")],
     "scored rows": [{"prompt": "Why?", "response": text, "score": len(text)} for text in ("Because.", "No.")],
 }

@@ -26,7 +26,9 @@ def tokenizer(tiny):
 @pytest.fixture
 def examples_of(tmp_path, tokenizer):
     def examples(rows, kind="pairs", names=(), source=None, tokenizer=tokenizer, **options):
-        sources = {"mine": {"path": str(write_jsonl(tmp_path / "rows.jsonl", rows)), **(source or {})}}
+        sources = {
+            "mine": {"path": str(write_jsonl(tmp_path / "rows.jsonl", rows)), "max_skipped": 1, **(source or {})}
+        }
         config = OmegaConf.merge(DEFAULTS, {"datasets": ["mine"], "sources": sources, "n_eval_examples": 0} | options)
         needs = Needs(kind, (), False, None, None, token_columns=names)
         return prepare_data(config, tokenizer, kind, (), tmp_path / "cache", needs).train
@@ -205,7 +207,14 @@ def test_a_cut_ends_at_a_scored_token_and_numbers_skip_the_others(examples_of, t
     row = {"messages": [user("a"), assistant(" cat"), user("b"), assistant(" no")], "messages_w": [1, 2, 3, 4]}
     (whole,) = examples_of([row], "chosen", ("w",), score_turns="all")
     assert weighted(whole, tokenizer) == [[(1, " cat"), (2, END), (0, gap("user", "b")[1]), (3, " no"), (4, END)]]
-    (cut,) = examples_of([row], "chosen", ("w",), score_turns="all", max_length=12, max_prompt_length=4)
+    (cut,) = examples_of(
+        [row],
+        "chosen",
+        ("w",),
+        score_turns="all",
+        max_length=len(whole.prompt) + 4,
+        max_prompt_length=len(whole.prompt),
+    )
     assert (cut.turns, cut.token_columns) == ([[0, 0]], {"w": [[1, 2]]})
 
 

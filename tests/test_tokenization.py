@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pyarrow.parquet
 import pytest
@@ -46,7 +47,7 @@ def assert_longest_shared_context(example, prompt_ids, wholes):
 def test_plain_text_has_the_tokenizers_own_ids(tmp_path, tokenizer):
     rng = random.Random(0)
     rows = [pair("Q: " + random_text(rng, "x"), random_text(rng, "yes"), random_text(rng, "no")) for _ in range(150)]
-    for row, example in zip(rows, prepare(tmp_path, rows, tokenizer).train, strict=True):
+    for row, example in zip(rows, prepare(tmp_path, rows, tokenizer, source={"chat": False}).train, strict=True):
         texts = [row["prompt"] + row[side] for side in ("chosen", "rejected")]
         wholes = [tokenizer(text)["input_ids"] + [tokenizer.eos_token_id] for text in texts]
         assert_longest_shared_context(example, tokenizer(row["prompt"])["input_ids"], wholes)
@@ -87,9 +88,42 @@ def test_truncation_follows_its_rule(tmp_path, keep_start):
         longest = max(map(len, responses))
         if len(prompt) + longest > 24:
             prompt = prompt[:9] if keep_start else [1] + prompt[1:][-8:]
-        if len(prompt) + longest > 24:
-            responses = [response[:15] for response in responses]
-        assert (example.prompt, example.responses) == (prompt, responses)
+        assert (example.prompt, example.responses) == (prompt, [each[: 24 - len(prompt)] for each in responses])
+
+
+def test_with_no_length_given_nothing_is_cut_and_a_longer_example_is_skipped(tmp_path, capsys):
+    rows = [pair(" a" * 700, " yes" * n, " no") for n in (323, 324)]
+    assert prepare(tmp_path, rows, pretrained(GPT2)).train.lengths.tolist() == [[700, 324, 2]]
+    assert "1 skipped, over 1,024 tokens (max_length would cut it, or allow more): row 2" in capsys.readouterr().out
+
+
+def test_a_response_keeps_all_the_room_that_the_prompt_leaves(tmp_path):
+    data = prepare(tmp_path, [pair(" a" * 3, " yes" * 515, " no")], pretrained(GPT2), max_length=512)
+    assert data.train.lengths.tolist() == [[3, 509, 2]]
+
+
+def test_a_prompts_length_alone_cuts_every_longer_prompt_and_no_response(tmp_path):
+    rows = [pair(" a" * 50, " yes" * 900, " no"), pair([user(" a" * 50)], "yes", "no")]
+    assert prepare(tmp_path, rows, pretrained(GPT2), max_prompt_length=20).train.lengths.tolist() == [[20, 901, 2]]
+
+
+@pytest.mark.parametrize("keep_start", [False, True])
+def test_a_chats_prompt_is_never_cut(tmp_path, capsys, keep_start):
+    tokenizer, turns = pretrained(SMOLLM), [user("word " * 600)]
+    templated = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    rows = [pair(prompt, "yes", "no") for prompt in ([user("word " * 400)], turns, templated)]
+    [example] = prepare(tmp_path, rows, tokenizer, source={"keep_prompt_start": keep_start}, max_length=512).train
+    assert len(example.prompt) > 400 and "2 skipped, a chat's prompt is never cut" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("header", ["\n\nAssistant:", " TL;DR:", "\n\n### Response:", " [/INST]"])
+def test_a_plain_prompt_that_keeps_its_start_keeps_its_closing_header_too(tmp_path, tokenizer, header):
+    rows, source = [pair("Start" + " go" * 99 + header, " yes", " no")], {"keep_prompt_start": True, "chat": False}
+    [example] = prepare(tmp_path, rows, tokenizer, source=source, max_length=64).train
+    assert len(example.prompt) == 32
+    assert re.fullmatch(f"(<s> )?Start( go)+{re.escape(header)}", tokenizer.decode(example.prompt))
+    with pytest.raises(UserError, match="no room for more than the prompt's closing header"):
+        prepare(tmp_path, rows, tokenizer, source=source, max_length=64, max_prompt_length=2)
 
 
 @pytest.mark.parametrize("last", ["loop.last", "loop.index == messages | length - (messages[-1].role == 'user')"])
@@ -103,13 +137,13 @@ def test_only_the_last_reply_is_scored_when_the_template_marks_it(tmp_path, with
     assert [reply.removeprefix("<think></think>") for reply in (chosen, rejected)] == ["3</s>", "4</s>"]
 
 
-def test_reasoning_that_the_template_drops_is_reported(tmp_path, with_template, capsys):
-    tokenizer = with_template("{{ m.content.split('</think>')[-1] }}</s>")
-    rows = [pair([user("sum")], "<think>3*4</think>12", "<think>3+4</think>12"), pair([user("go")], "yes", "no")]
-    assert len(prepare(tmp_path, rows, tokenizer).train) == 1
+def test_a_reply_whose_words_the_template_drops_is_skipped(tmp_path, with_template, capsys):
+    tokenizer = with_template("{{ m.content.split('</think>')[-1] | trim }}</s>")
+    rows = [pair([user("sum")], "<think>3*4</think>12", "7"), pair([user("go")], "<think></think>yes", "no")]
+    assert len(prepare(tmp_path, [*rows, pair([user("go")], "no", " no")], tokenizer).train) == 1
     report = capsys.readouterr().out
-    assert "1 skipped, identical after the chat template and tokenizer: row 1" in report
-    assert "2 responses changed by the chat template: row 1" in report
+    assert "1 skipped, the chat template drops words of the reply (set model.chat_template): row 1" in report
+    assert "1 skipped, identical after the chat template and tokenizer: row 3" in report
 
 
 def tool_row():
@@ -223,7 +257,7 @@ def test_a_short_reply_stays_whole_beside_a_long_one(tmp_path, capsys):
     tokenizer = pretrained(GPT2)
     rows = [pair("Q:", " very good", " no" * 90), pair(" a" * 50, "", " no"), pair("Q:", " a" * 90 + "!", " a" * 91)]
     [example] = prepare(tmp_path, rows, tokenizer, max_length=32).train
-    assert example.responses == [tokenizer.encode(" very good<|endoftext|>"), tokenizer.encode(" no" * 16)]
+    assert example.responses == [tokenizer.encode(" very good<|endoftext|>"), tokenizer.encode(" no" * 30)]
     report = capsys.readouterr().out
     assert "empty response: row 2" in report and "identical after truncation: row 3" in report
     assert "1 truncated in a response: row 1" in report

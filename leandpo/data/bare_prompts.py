@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 
 from leandpo.data.columns import Renaming
-from leandpo.data.conversations import CHAT_COLUMNS, Record, as_chat
+from leandpo.data.conversations import CHAT_COLUMNS, Record, as_chat, repeats_its_prompt
 from leandpo.data.layouts import PROMPTS, RESPONSES, find_layout, known_columns
 from leandpo.data.messages import text
 from leandpo.data.records import Report, Split, Splits, named_rows, read_records
@@ -61,7 +61,8 @@ def _is_unmarked(record: Record, encoder: Encoder) -> bool:
 def _runs_on(record: Record) -> bool:
     """Whether nothing would stand between a plain prompt and an answer: one of its own, or one yet to be sampled."""
     end, answers = str(record.prompt)[-1], [str(response) for response in record.responses if response] or ["?"]
-    return not end.isspace() and end not in SEPARATORS and any(re.match(r"[^\s,.;]", answer) for answer in answers)
+    is_apart = end.isspace() or end in SEPARATORS or repeats_its_prompt(record)
+    return not is_apart and any(re.match(r"[^\s,.;]", answer) for answer in answers)
 
 
 def _reformed(record: Record, encoder: Encoder, is_bare: bool) -> Record:

@@ -1,16 +1,18 @@
 """Where a row's prompt ends and its responses begin, wherever the row keeps its turns."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from leandpo.data.messages import ASSISTANT, SPEAKER, Message, Text, as_turns, is_blank, message, text, tool
-from leandpo.data.rows import Row
+from leandpo.data.messages import ASSISTANT, SPEAKER, Message, Text, as_turns, is_blank, message, text, tool, words
+from leandpo.data.rows import TEMPLATE_ARGUMENTS, Row
 from leandpo.data.values import Skip, optional, structured
 from leandpo.errors import UserError
 
 OTHERS_TURN = "a turn that is not the assistant's would be scored"
+BEGUN = "the prompt ends in a reply that has begun (move its words to the start of each response)"
 CHAT_COLUMNS = ("system", "history", "tools")  # any of these makes every row of the file a chat
 
 
@@ -25,71 +27,73 @@ class Record:
     score: float | None = None  # of the SFT target, where it competes with other rows that have the same prompt
     tools: list[Any] | None = None
     columns: dict[str, float] = field(default_factory=dict)
-    cut: list[Text] = field(default_factory=list)  # the responses that break off, and so get no EOS
+    cut: list[bool] = field(default_factory=list)  # for each response, whether it breaks off, and so gets no EOS
     template_arguments: dict[str, Any] = field(default_factory=dict)  # for the chat template, such as enable_thinking
     steps: str = ""  # the start of every response, which is given and not scored
     scores: list[float] | None = None  # one per response, where the data has more than a preference
     token_columns: list[dict[str, Any]] = field(default_factory=list)  # one per response, if the loss reads any
 
+    def __post_init__(self) -> None:
+        self.cut = self.cut or [False] * len(self.responses)
+
     def only(self, indices: Sequence[int]) -> "Record":
         """With just these responses, in this order."""
-
-        def picked(items: Any) -> Any:
-            return items and [items[index] for index in indices]
-
-        return replace(
-            self, responses=picked(self.responses), scores=picked(self.scores), token_columns=picked(self.token_columns)
-        )
+        lists = {name: getattr(self, name) for name in ("responses", "cut", "scores", "token_columns")}
+        picked: Any = {name: items and [items[index] for index in indices] for name, items in lists.items()}
+        return replace(self, **picked)
 
 
 def record(row: Row, responses: list[Text], prompt_column: str | None, chat: bool) -> Record:
     """Join the row's prompt, wherever it is kept, to its responses."""
+    earlier = history(row)
     if prompt_column is None and all(isinstance(response, str) for response in responses):
-        return split_transcripts(row, [str(response) for response in responses])
+        if (earlier or structured(row, "tools")) and all(SPEAKER.match(str(response)) for response in responses):
+            responses = [turns_in(str(response)) for response in responses]
+        elif not earlier or earlier[-1]["role"] == "assistant":  # else the question is the history's last turn
+            return split_transcripts(row, [str(response) for response in responses])
     whole = all(isinstance(turns, list) and any(turn["role"] == "user" for turn in turns) for turns in responses)
     if prompt_column is None or (whole and not isinstance(row.get(prompt_column) or None, list)):
-        return split_conversations(row, history(row), responses)  # prompt text beside these only repeats a turn
+        return split_conversations(row, earlier, responses)  # prompt text beside these only repeats a turn
     prompt = text(row, prompt_column)
-    if prompt_column == "instruction" and str(optional(row, "input", "")).strip():
-        prompt = f"{prompt}\n\n{text(row, 'input')}"
+    if prompt_column == "instruction" and optional(row, "input", []) != [] and str(row["input"]).strip():
+        prompt = f"{words(row, 'instruction')}\n\n{words(row, 'input')}"
     if is_blank(prompt):
         raise Skip("empty prompt")
     chat = chat or prompt_column != "prompt" or any(optional(row, column) for column in CHAT_COLUMNS)
     if not chat and all(isinstance(value, str) for value in (prompt, *responses)):
         return Record(prompt, responses)
-    return split_conversations(row, joined(history(row), as_turns(prompt, "user")), responses)
+    return split_conversations(row, joined(earlier, as_turns(prompt, "user")), responses)
 
 
 def joined(first: list[Message], second: list[Message]) -> list[Message]:
     """One conversation, where the second part may repeat all of the first, or its end."""
-    if len(first) in overlaps([*first, None, *second]):
+    if any(second[start : start + len(first)] == first for start in range(len(second) - len(first) + 1)):
         return second
-    return first + second[overlaps([*second, None, *first])[-1] :]
-
-
-def overlaps(items: Sequence[object]) -> list[int]:
-    """At each item, the longest run that ends there and repeats the start. In linear time: Knuth, Morris and Pratt."""
-    lengths = [0]
-    for item in items[1:]:
-        length = lengths[-1]
-        while length and item != items[length]:
-            length = lengths[length - 1]
-        lengths.append(length + (item == items[length]))
-    return lengths
+    overlap = next(size for size in range(len(second), -1, -1) if not size or first[-size:] == second[:size])
+    return first + second[overlap:]
 
 
 def as_chat(base: Record) -> Record:
     """Plain text as messages: a Human/Assistant transcript turn by turn, and any other prompt as one user turn."""
     if not isinstance(base.prompt, str):
         return base
-    if SPEAKER.match(base.prompt) and base.prompt.removesuffix(" ").endswith(ASSISTANT):
-        parts = [SPEAKER.split(f"{base.prompt}{response}") for response in base.responses]
-        turns = [[message({"from": p[i], "value": p[i + 1]}) for i in range(1, len(p), 2)] for p in parts]
-        chat = split_conversations({}, [], [*turns])
-    else:
+    if not (SPEAKER.match(base.prompt) and ASSISTANT in base.prompt):
         chat = split_conversations({}, as_turns(base.prompt, "user"), base.responses)
-    cut = [turns for plain, turns in zip(base.responses, chat.responses, strict=True) if plain in base.cut]
-    return replace(base, prompt=chat.prompt, responses=chat.responses, cut=cut)
+    elif base.prompt.rstrip().endswith(ASSISTANT):
+        chat = split_conversations({}, [], [turns_in(f"{base.prompt}{response}") for response in base.responses])
+    else:
+        chat = split_conversations({}, turns_in(base.prompt), base.responses)
+    return replace(base, prompt=chat.prompt, responses=chat.responses)
+
+
+def turns_in(transcript: str) -> list[Message]:
+    _, *parts = SPEAKER.split(transcript)
+    return [message({"from": role, "value": said}) for role, said in zip(parts[::2], parts[1::2], strict=True)]
+
+
+def repeats_its_prompt(plain: Record) -> bool:
+    start, responses = str(plain.prompt).rstrip(), map(str, plain.responses)
+    return bool(start) and all(response.startswith(start) and response != start for response in responses)
 
 
 def with_steps(example: Record) -> Record:
@@ -100,7 +104,7 @@ def with_steps(example: Record) -> Record:
         return replace(example, prompt=f"{example.prompt}\n{example.steps}", steps="")
     replies = [as_turns(response, "assistant") for response in example.responses]
     begun: list[Text] = [[first | {"content": example.steps + first["content"]}, *rest] for first, *rest in replies]
-    return replace(example, responses=begun, cut=begun)
+    return replace(example, responses=begun)
 
 
 def history(row: Row) -> list[Message]:
@@ -120,6 +124,8 @@ def split_conversations(row: Row, prompt: list[Message], responses: list[Text]) 
         raise Skip("empty response")
     if any(prompt[-1:] == turns[-1:] for turns in replies):  # a messages column that ends with the chosen reply
         prompt = prompt[:-1]
+    if prompt and all(turn["role"] == "assistant" for turn in [prompt[-1], *(turns[0] for turns in replies)]):
+        raise Skip(BEGUN)
     conversations = [joined(prompt, turns) for turns in replies]
     shared, last = 0, min(map(len, conversations)) - 1
     while shared < last and all(turns[shared] == conversations[0][shared] for turns in conversations):
@@ -160,12 +166,28 @@ def split_transcripts(row: Row, texts: list[str]) -> Record:
         end = shared.rindex(ASSISTANT) + len(ASSISTANT)
     else:
         end = len(shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip())
-    distinct = set(texts)
-    others = [key for key, value in row.items() if isinstance(value, str) and value.strip() and value not in distinct]
-    if others and end == 0 and len(distinct) == len(texts) and all(texts):
+    others = [] if ASSISTANT in shared else [key for key in row if may_hold_the_prompt(row, key, texts, end > 0)]
+    if others and len(set(texts)) == len(texts) and all(texts):
         raise UserError(
             f"no prompt column, and the responses hold no prompt. If it is one of {', '.join(others)}, name it with "
             "columns: {prompt: NAME}; if there is none, drop each of those with columns: {NAME: null}"
         )
-    system = f"\n\nSystem: {row['system']}" if "system" in others else ""
-    return Record(system + texts[0][:end], [whole[end:] for whole in texts])
+    system = message({"role": "system", "content": optional(row, "system")})["content"]
+    start = f"\n\nSystem: {system}" if system.strip() else ""
+    return Record(start + texts[0][:end], [whole[end:] for whole in texts])
+
+
+def may_hold_the_prompt(row: Row, column: str, texts: list[str], begin_alike: bool) -> bool:
+    """Where the texts begin alike, that may be their prompt, and a single word beside them an id or a source."""
+    unread = [said for said in texts_in(row[column]) if said not in texts and column != TEMPLATE_ARGUMENTS]
+    if not begin_alike:
+        return bool(unread)
+    return column != "system" and any(re.search(r"\S[\s?？]", said) and said not in texts[0] for said in unread)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
+    elif isinstance(value, str) and value.strip():
+        yield value

@@ -15,14 +15,18 @@ HEADER_ROWS = 20
 HEADER_HINT = f"One of the first {HEADER_ROWS} rows must name the columns, or else name them with header: [...]"
 ABOVE_HEADER: Row = {}  # stands for each row of a title, so that the data report can count it
 UNNAMED = "(unnamed)"  # the column that holds whatever is under empty header cells, such as pandas's index
-COMMA_NUMBER = re.compile(r"\s*[-+]?\d+,(\d+)([eE][-+]?\d+)?\s*")
-POINT_NUMBER = re.compile(r'(^|;)"?[-+]?\d+\.\d+"?(;|$)', re.MULTILINE)
+NUMBER = re.compile(r"\s*[-+]?\d+([.,])\d+([eE][-+]?\d+)?\s*")
+THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")  # or three decimals: only the file's other numbers tell
 
 
-class DecimalComma(str):
+class Number(str):
     """Such as 4,5 where semicolons separate the cells. Only its column can tell whether it is text or a number."""
 
+    is_in_doubt = False
+
     def __float__(self) -> float:
+        if self.is_in_doubt:
+            raise ValueError(self)
         return float(self.replace(",", "."))
 
 
@@ -47,7 +51,8 @@ def read_csv(
     position = file.tell()
     sample = file.read(MAX_ROW_CHARS)
     start = find_start(sample, separators, header, known)
-    has_points = bool(POINT_NUMBER.search(sample))
+    numbers = filter(None, map(NUMBER.fullmatch, re.split(r'[;"\n]', sample) if start.separator == ";" else []))
+    marks = {found[1] for found in numbers if not THOUSANDS.fullmatch(found[0])} or {","}  # the decimal ones
     file.seek(position)
     # Only a header can show that a space after the separator is no text.
     spaced = header is None and len(start.cells) > 1 and all(cell.startswith(" ") for cell in start.cells[1:])
@@ -65,7 +70,7 @@ def read_csv(
                 f"Put quotes around text that holds the separator. {HEADER_HINT}"
             )
         else:
-            yield place, as_row(header, cells, start.separator, has_points)
+            yield place, as_row(header, cells, start.separator, marks)
 
 
 def find_start(sample: str, separators: str, header: Sequence[str] | None, known: Collection[str]) -> Start:
@@ -114,13 +119,14 @@ def filled_rows(file: IO[str], name: str, separator: str, spaced: bool = False) 
         raise UserError(f"{Place(name, number)}: {problem}") from None
 
 
-def as_row(header: Sequence[str], cells: list[str], separator: str, has_points: bool) -> Row:
+def as_row(header: Sequence[str], cells: list[str], separator: str, decimal_marks: set[str]) -> Row:
     row: Row = {}
     for column, cell in zip(header, cells, strict=False):
-        if column.strip():
-            number = COMMA_NUMBER.fullmatch(cell) if separator == ";" else None
-            # In a file that also has decimal points, 1,200 may be twelve hundred.
-            row[column] = DecimalComma(cell) if number and not (has_points and len(number[1]) == 3) else cell
+        if column.strip() and separator == ";" and (found := NUMBER.fullmatch(cell)):
+            row[column] = Number(cell)
+            row[column].is_in_doubt = bool(THOUSANDS.fullmatch(cell)) and decimal_marks != {found[1]}
+        elif column.strip():
+            row[column] = cell
         elif cell.strip():
             row.setdefault(UNNAMED, []).append(cell)
     return row

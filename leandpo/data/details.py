@@ -30,7 +30,7 @@ def describe_responses(
     _, responses = encoder.split(ids, is_chat=not isinstance(example.prompt, str))
     for index, (details, whole, response) in enumerate(zip(described, texts[1:], responses, strict=True)):
         offsets = _offsets(whole, encoder)[-len(response) :]
-        if not (has_eos := example.responses[index] not in example.cut or len(response) == 1):
+        if not (has_eos := not example.cut[index] or len(response) == 1):
             offsets.pop()
         turns = [0] * len(offsets)
         if extras.all_turns:

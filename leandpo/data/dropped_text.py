@@ -1,17 +1,19 @@
-"""What a chat template leaves out. A row that loses part of its question is skipped, and any other loss is counted.
+"""What a chat template leaves out. A row that loses words is skipped, and a lost field of reasoning is counted.
 
 Finding a text in the result proves little, as a tool's name or a short result may stand elsewhere too. So where there
 is doubt, the conversation is rendered once more with a mark of its own in each place.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 from leandpo.chat_template import MARK, Message, TemplateFailure
 from leandpo.data.values import Skip
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
+TAG = re.compile(r"<[^<>\s]+>")  # such as <think>, which a template may move, or a sample's stop token
 TOOLS = "tools or tool calls"
 
 Render = Callable[[list[Message], list[Any] | None], str]  # turns and tools
@@ -27,25 +29,20 @@ def check_prompt(render: Render, turns: list[Message], tools: list[Any] | None, 
                 raise Skip(f"the chat template drops {what}")
 
 
-def lost_from_replies(
-    render: Render, prompt: list[Message], responses: list[list[Message]], tools: list[Any] | None, texts: list[str]
-) -> Iterator[str]:
-    """Lines for the data report. `texts` are the context, then each whole text."""
-    context, *wholes = texts
-    keeps_earlier = _in_order((turn["content"] for turn in prompt if turn["role"] == "assistant"), wholes[0])
-    for turns, whole in zip(responses, wholes, strict=True):
+def check_replies(render: Render, chat: Any, texts: list[str], note: Callable[[str], None]) -> None:
+    """Of a record. `texts` are the context, then each whole text."""
+    prompt, (context, *wholes) = chat.prompt, texts
+    for turns, whole in zip(chat.responses, wholes, strict=True):
         # The prompt may hold the same words, so look only after its last ones.
         last_words = prompt[-1]["content"].strip()
         reply = whole[context.rfind(last_words) + len(last_words) :] if last_words and last_words in context else whole
-        if not _in_order((turn["content"] for turn in turns), reply):
-            yield "responses changed by the chat template"
-        has_reasoning = any(turn.get(key) for turn in prompt + turns for key in REASONING)
-        lost = [index for _, index in _lost(render, prompt + turns, tools)] if has_reasoning else []
-        if any(index >= len(prompt) for index in lost):
-            yield "responses whose reasoning the chat template drops"
-        keeps_earlier &= all(index >= len(prompt) for index in lost)
-    if not keeps_earlier:
-        yield "used, though the chat template drops or changes an earlier reply or its reasoning"
+        *earlier, last = (re.findall(r"\w+", TAG.sub(" ", turn["content"])) for turn in turns)
+        if not _in_order(last, reply):
+            raise Skip("the chat template drops words of the reply (set model.chat_template)")
+        has_reasoning = any(turn.get(key) for turn in turns for key in REASONING)
+        lost = [index for _, index in _lost(render, prompt + turns, chat.tools)] if has_reasoning else []
+        if any(index >= len(prompt) for index in lost) or not _in_order(chain(*earlier), reply):
+            note("responses whose reasoning the chat template drops")
 
 
 def _in_order(parts: Iterable[str], text: str) -> bool:

@@ -5,7 +5,7 @@ So a prompt is on the same side for every loss, tokenizer and order of the file.
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from leandpo.data.conversations import Record
 from leandpo.data.messages import SPEAKER, is_blank
 from leandpo.data.records import Records, Report, Split, read_records, stable_hash
 from leandpo.data.rows import Place
+
+IN_TRAINING = "left out of evaluation, as the training split has the same prompt"
 
 
 def prompt_hash(record: Record) -> int:
@@ -28,44 +30,45 @@ def suits_every_loss(record: Record) -> bool:
     return len(set(map(str, responses))) == len(responses) and not any(map(is_blank, responses))
 
 
-def noting_prompts(records: Records, prompts: "array[int]", sound: "array[int]") -> Records:
-    """Pass the records on, and collect the hashes of all prompts and of those that suit every loss."""
-    for place, record in records:
-        prompts.append(prompt_hash(record))
-        if suits_every_loss(record):
-            sound.append(prompts[-1])
-        yield place, record
+class HoldOut:
+    """Watches a split's records go by, to find the limit. It keeps all that a hold-out of `share` may take."""
+
+    def __init__(self, share: float) -> None:
+        self.share, self.kept = share, list[tuple[Place, Record, int]]()
+        self.prompts, self.sound = array("q"), array("q")  # the hashes of all, and of those that suit every loss
+
+    def watching(self, records: Records) -> Records:
+        lowest_sound = 2**63
+        for place, record in records:
+            self.prompts.append(key := prompt_hash(record))
+            if key < int(self.share * 2**63) or (self.share and key <= lowest_sound):
+                self.kept.append((place, record, key))
+            if suits_every_loss(record):
+                self.sound.append(key)
+                lowest_sound = min(key, lowest_sound)
+            yield place, record
+
+    def limit(self, fraction: float) -> int:
+        """Prompts that hash below it are held out. A small file still has one on each side, a sound one if it can."""
+        limit, hashes = int(fraction * 2**63), self.sound or self.prompts
+        return min(max(limit, int(np.min(hashes)) + 1), int(np.max(hashes))) if limit and hashes else limit
 
 
-def keeping_held_out(records: Records, fraction: float, kept: list[tuple[Place, Record]]) -> Records:
-    """Pass the records on, and keep those that may turn out to be below `hold_out_limit`."""
-    lowest_sound = 2**63
-    for place, record in records:
-        key = prompt_hash(record)
-        if key < int(fraction * 2**63) or (fraction and key <= lowest_sound):
-            kept.append((place, record))
-        if key < lowest_sound and suits_every_loss(record):
-            lowest_sound = key
-        yield place, record
-
-
-def hold_out_limit(sound_hashes: Sequence[int], fraction: float) -> int:
-    """Prompts that hash below this are held out. A small file still has a sound prompt on each side, if it has two."""
-    limit = int(fraction * 2**63)
-    if not (limit and len(sound_hashes)):
-        return limit
-    return min(max(limit, int(np.min(sound_hashes)) + 1), int(np.max(sound_hashes)))
-
-
-def read_side(train: Split, test: Split | None, held_out: bool) -> tuple[list[tuple[Place, Record]], Report]:
-    """One dataset's training or held-out records, all in memory."""
+def read_side(
+    train: Split, test: Split | None, held_out: bool, trained: Collection[int] = ()
+) -> tuple[list[tuple[Place, Record]], Report]:
+    """One dataset's training or held-out records, all in memory, without those of the prompts in `trained`."""
     split = test if test and held_out else train
-    report, prompts, sound = Report(split.name), array("q"), array("q")
-    records = list(noting_prompts(read_records(split, [], report), prompts, sound))
-    if test is None:
-        limit = hold_out_limit(sound, split.source.holdout)
-        records = [record for record, prompt in zip(records, prompts, strict=True) if (prompt < limit) == held_out]
-    return records, report
+    report, hold_out = Report(split.name), HoldOut(share=0)
+    records = list(hold_out.watching(read_records(split, [], report)))
+    report.check(split.source.max_skipped)
+    limit, kept = hold_out.limit(split.source.holdout), []
+    for (place, record), prompt in zip(records, hold_out.prompts, strict=True):
+        if prompt in trained:
+            report.note(IN_TRAINING, place)
+        elif test or (prompt < limit) == held_out:
+            kept.append((place, record))
+    return kept, report
 
 
 def shuffled(table: np.ndarray) -> np.ndarray:

@@ -6,26 +6,17 @@ Start at the end: `find_layout` looks a file's columns up in `LAYOUTS`. A new la
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
-from itertools import compress
 from typing import Any
 
 from leandpo.data.conversations import CHAT_COLUMNS, Record, as_chat, history, record, split_conversations
 from leandpo.data.html_text import html_to_text
-from leandpo.data.messages import (
-    ASSISTANT,
-    Message,
-    Text,
-    as_turns,
-    text,
-    transcript,
-)
-from leandpo.data.rows import Row
-from leandpo.data.values import Skip, arguments, flag, from_json, number, optional, required, structured, word
+from leandpo.data.messages import ASSISTANT, Message, Text, as_turns, text, transcript, words
+from leandpo.data.rows import TEMPLATE_ARGUMENTS, Row
+from leandpo.data.values import Filtered, Skip, arguments, flag, from_json, number, optional, required, structured, word
 from leandpo.errors import UserError
 
 MAX_RESPONSES = 1000  # their pairs grow as the square
 TOO_MANY = f"over {MAX_RESPONSES:,} responses to one prompt"
-TEMPLATE_ARGUMENTS = "chat_template_kwargs"
 LIST_OF_TEXTS = re.compile(r"""\[\s*(["']|null|None).*\]""", re.DOTALL)
 TIES = {"tie", "equal", "same", "draw", "both", "neither", "tie (bothbad)"}
 
@@ -70,7 +61,7 @@ def next_steps(row: Row, names: Sequence[str], build: Build) -> Record:
     """Step-DPO: two next steps of a solution, after the steps that they share. Neither ends the reply."""
     base = chosen_and_rejected(row, names[:2], build)
     base.steps = transcript(text(row, names[2])) if optional(row, names[2]) else ""
-    base.cut = list(base.responses)
+    base.cut = [True, True]
     return base
 
 
@@ -110,7 +101,7 @@ def two_responses_and_scores(row: Row, names: Sequence[str], build: Build) -> Re
     if len(scores) == 1:
         scores.insert(0, 0.0)
     if scores[0] == scores[1]:
-        raise Skip("tied")
+        raise Filtered("tied")
     return scored(two_sides(row, names, build), scores)
 
 
@@ -118,7 +109,7 @@ def two_responses_and_winner(row: Row, names: Sequence[str], build: Build) -> Re
     """The winner is named as its column ends: a or b, 0 or 1, 1 or 2. So a 1 is never taken for the wrong one."""
     verdict = word(row, names[2])
     if not verdict or verdict in TIES:
-        raise Skip("tied" if verdict else "missing value")
+        raise Filtered("tied") if verdict else Skip("missing value")
     winner = re.sub(r"^(response|model)[_ ]?|[()]|\.0$", "", verdict)
     first, second = names[0][-1], names[1][-1]
     if winner not in (first, second):
@@ -189,6 +180,7 @@ def listed_pairs(row: Row, names: Sequence[str], build: Build) -> Record:
         responses.append(target)
     base = build([text({"responses": response}, "responses") for response in responses])
     base.pairs, base.sft_target = [(int(better), int(worse)) for better, worse in pairs], responses.index(target)
+    base.ties = int(not pairs and len(responses) > 1)  # the loader's own filter took them all
     return base
 
 
@@ -197,8 +189,8 @@ def shp(row: Row, names: Sequence[str], build: Build) -> Record:
     if number(row, "labels") not in (0, 1):
         raise UserError(f"labels holds {row['labels']!r}, not 1 (A wins) or 0 (B wins)")
     order = "ab" if number(row, "labels") == 1 else "ba"
-    answers: list[Text] = [f" {text(row, f'human_ref_{side}')}" for side in order]
-    base = Record(f"\n\nHuman: {text(row, 'history')}{ASSISTANT}", answers, pairs=[(0, 1)])
+    answers: list[Text] = [f" {words(row, f'human_ref_{side}')}" for side in order]
+    base = Record(f"\n\nHuman: {words(row, 'history')}{ASSISTANT}", answers, pairs=[(0, 1)])
     if "score_a" in names:
         scores = [number(row, f"score_{side}") for side in order]
         base.score, base.sft_target = max(scores), scores.index(max(scores))
@@ -214,8 +206,8 @@ def stack_exchange(row: Row, names: Sequence[str], build: Build) -> Record:
         raise Skip("missing value")
     if not all(isinstance(answer, dict) and "pm_score" in answer for answer in answers):
         return scored_responses(row, ["answers"], build)
-    prompt = f"\n\nHuman: {html_to_text(required(row, 'question'))}{ASSISTANT}"
-    base = Record(prompt, [f" {html_to_text(required(answer, 'text'))}" for answer in answers])
+    prompt = f"\n\nHuman: {html_to_text(words(row, 'question'))}{ASSISTANT}"
+    base = Record(prompt, [f" {html_to_text(words(answer, 'text'))}" for answer in answers])
     return scored(base, [number(answer, "pm_score") for answer in answers])
 
 
@@ -286,29 +278,53 @@ def response_columns(columns: Collection[str]) -> list[str]:
     return match(wanted, columns)[:count]
 
 
-def find_layout(columns: Collection[str], chat: bool) -> tuple[Callable[[Row], Record], list[str]] | None:
-    """The function that turns rows with these columns into records, and the columns that it reads."""
+def find_layout(
+    columns: Collection[str], chat: bool, usual_prompt: str | None = None
+) -> tuple[Callable[[Row], Record], list[str]] | None:
+    """The function that turns rows with these columns into records, and the columns that it reads.
+
+    Rows that lack the `usual_prompt` column of their dataset miss a value: another name may mean another form.
+    """
     found = next((entry for entry in LAYOUTS if match(entry[1], columns)), None)
     if found is None:
         return None
     layout, names = found[0], match(found[1], columns)
     candidates = [] if layout in (plain_text, shp) else [name for name in PROMPTS if name not in names]
-    prompt = "question" if layout is stack_exchange else next((name for name in candidates if name in columns), None)
+    prompt = usual_prompt if candidates and usual_prompt and usual_prompt not in columns else prompt_column(columns)
     extras = [*CHAT_COLUMNS, *(["input"] if prompt == "instruction" else [])] if candidates else []
     has_chat_column = any(name in columns for name in CHAT_COLUMNS)
     has_response_columns = layout in (chosen_and_rejected, one_response, response_and_rejected, scored_responses)
     cut_flags = [f"{name}_cut" for name in names if has_response_columns]
+    asking = [name for name in (prompt or "prompt", "context") if name in columns and layout is not stack_exchange]
 
     def to_record(row: Row) -> Record:
-        column = prompt or next((name for name in candidates if name in row), None)  # later rows may bring one
-        base = layout(row, names, lambda responses: record(row, responses, column, has_chat_column))
+        base = layout(row, names, lambda responses: record(row, responses, prompt, has_chat_column))
         base.template_arguments = arguments(row, TEMPLATE_ARGUMENTS)
+        if lost := next((name for name in asking if not is_read(row.get(name), base)), None):
+            raise Skip(f"its {lost} would not be read (join it to the prompt, or set columns: {{{lost}: null}})")
         base = as_chat(base) if chat else base
         if layout is scored_responses:
             is_cut = flag_for_each(row, cut_flags[0], len(base.responses))
         else:
             is_cut = [flag(row, name) for name in cut_flags]
-        base.cut += compress(base.responses, is_cut)
+        for index, value in enumerate(is_cut[: len(base.cut)]):
+            base.cut[index] = bool(value)
         return base
 
     return to_record, [name for name in columns if name in (*names, prompt, *extras, *cut_flags, TEMPLATE_ARGUMENTS)]
+
+
+def prompt_column(columns: Collection[str]) -> str | None:
+    layout, wanted = next(entry for entry in LAYOUTS if match(entry[1], columns))
+    others = [name for name in PROMPTS if name in columns and name not in match(wanted, columns)]
+    return "question" if layout is stack_exchange else None if layout in (plain_text, shp) else next(iter(others), None)
+
+
+def is_read(asked: Any, base: Record) -> bool:
+    """Whether a record has the words of a column. Or the column has the user's, in a format of its own."""
+    if not isinstance(asked, str) or asked == base.prompt:
+        return True
+    questions = [turn["content"] for turn in as_turns(base.prompt, "") if turn["role"] == "user"]
+    whole = transcript(base.prompt) + "".join(map(transcript, base.responses[:1]))
+    asked, whole, *questions = ("".join(each.split()) for each in (asked, whole, *questions))
+    return asked in whole or any(question in asked for question in questions)

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from leandpo.data.rows import Row
-from leandpo.data.values import from_json, required, structured
+from leandpo.data.values import MEDIA, check_no_media, from_json, required, structured
 from leandpo.errors import UserError
 
 Message = dict[str, Any]
@@ -31,9 +31,16 @@ def text(row: Row, column: str) -> Text:
         return messages(value)
     if not isinstance(value, str) and type(value) is not int:  # 1.50 and true have already lost their spelling
         raise UserError(f"{column} holds {value!r:.40}, not text or messages: put it in quotes")
-    if re.match(r"""\[\s*\{\s*["'](role|from)["']|\[\s*\{\s*["']content["'].*["']role["']""", str(value), re.DOTALL):
+    if re.match(r"""\[\s*'?\{\s*["'](role["']|from["']|content["'].*["']role["'])""", str(value), re.DOTALL):
         raise UserError(f"{column} holds messages saved as a string: save them as lists, in JSON Lines or Parquet")
     return str(value)
+
+
+def words(row: Row, column: str) -> str:
+    """For a text that is joined to others."""
+    if not isinstance(value := text(row, column), str):
+        raise UserError(f"{column} holds messages, where this layout takes text: put the whole conversation in prompt")
+    return value
 
 
 def messages(items: list[Any]) -> list[Message]:
@@ -55,6 +62,7 @@ def role_of(item: dict[str, Any]) -> str:
 def message(item: Any) -> Message:
     if not isinstance(item, dict) or not (item.get("role") or item.get("from")):
         raise UserError(f"{item!r:.40} is not a message: it needs role and content, or from and value")
+    check_no_media(item)
     # Arrow fills absent keys with null.
     turn = {key: value for key, value in item.items() if value is not None and key != "from"}
     role, content = role_of(item), turn.pop("value", turn.get("content", ""))
@@ -77,7 +85,7 @@ def from_parts(parts: list[Any]) -> Message:
     for part in parts:
         part = part if isinstance(part, dict) else {}
         kind, value = part.get("type"), part.get("value")
-        if isinstance(part.get("text"), str):
+        if isinstance(part.get("text"), str) and not MEDIA.fullmatch(str(kind)):
             texts.append(part["text"])
         elif kind == "text" and isinstance(value, str):
             texts.append(value)

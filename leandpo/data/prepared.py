@@ -7,7 +7,6 @@ is what a run keeps for its evaluation. For lists, turns and token columns, toke
 
 import hashlib
 import json
-import re
 import shutil
 from array import array
 from collections import deque
@@ -24,18 +23,28 @@ import numpy as np
 from filelock import FileLock
 
 from leandpo import checksums
-from leandpo.data.conversations import Record
+from leandpo.data.conversations import Record, repeats_its_prompt
 from leandpo.data.details import describe_responses
-from leandpo.data.dropped_text import lost_from_replies
+from leandpo.data.dropped_text import check_replies
 from leandpo.data.extras import NO_EXTRAS, Details, Extras, packed, unpacked, without_unscored_end
-from leandpo.data.hold_out import hold_out_limit, keeping_held_out, noting_prompts, prompt_hash, shuffled
+from leandpo.data.hold_out import IN_TRAINING, HoldOut, prompt_hash, shuffled
 from leandpo.data.messages import as_turns
-from leandpo.data.prompts import IN_TRAINING, Prompt, add_prompts, in_order, save_prompts
-from leandpo.data.records import Records, Report, Split, pool_scores, read_records, select, stable_hash
+from leandpo.data.prompts import Prompt, add_prompts, in_order, save_prompts
+from leandpo.data.records import (
+    ALONE,
+    ONE_RESPONSE_HINT,
+    Records,
+    Report,
+    Split,
+    pool_scores,
+    read_records,
+    select,
+    stable_hash,
+)
 from leandpo.data.rows import Place
 from leandpo.data.tokenization import Encoder, Tokenizer
 from leandpo.data.turns import from_first_reply
-from leandpo.data.values import Skip
+from leandpo.data.values import Skip, TooLong
 from leandpo.errors import UserError
 from leandpo.examples import DataKind, Example
 from leandpo.files import atomically, read_json, writing_to
@@ -125,10 +134,8 @@ class Tokenized:
     report: Report
     examples: np.ndarray  # spans, columns, prompt_hash, response_hash, file and row of each
     files: list[str]
-    prompts: np.ndarray  # the hash of each row's prompt, whatever the loss and tokenizer made of the row
-    limit: int  # without a test split, the prompts below this are held out
-    records: list[tuple[Place, Record]] = field(default_factory=list)  # all that may be held out, and a few more
-    forms: set[str] = field(default_factory=set)  # "has_chats" and "has_texts", as they apply
+    hold_out: HoldOut  # with each row's prompt, whatever the loss and tokenizer made of the row
+    forms: set[str]  # "has_chats" and "has_texts", as they apply
 
 
 def prepare(
@@ -151,7 +158,7 @@ def prepare(
         [[split and (split.name, split.source, split.content) for split in splits] for splits in datasets],
         backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
         (tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens, encoder.adds_bos),
-        (encoder.stops, encoder.template_arguments, encoder.cuts),
+        (encoder.stops, encoder.template_arguments, encoder.cuts, encoder.cuts_every_prompt),
         [version(library) for library in LIBRARIES],
         (encoder.max_length, encoder.max_prompt_length, kind, list(columns), n_eval_examples > 0, extras),
         [path.read_bytes() for path in (caller, *(Path(__file__).parent / f"{name}.py" for name in DATA_MODULES))],
@@ -206,20 +213,18 @@ def build(
     kind: DataKind,
     columns: Sequence[str],
     hold_out: bool,
-    extras: Extras = NO_EXTRAS,
+    extras: Extras,
 ) -> None:
+    parts, held_prompts = [], []
     with open(folder / "tokens.bin", "wb") as file:
-        parts = []
         for train_split, test_split in datasets:
             fraction = train_split.source.holdout if hold_out and not test_split else 0
-            parts.append([tokenize(train_split, encoder, kind, columns, file, fraction, extras)])
-            parts[-1] += [tokenize(test_split, encoder, kind, columns, file, 1, extras)] if test_split else []
-    held_prompts = []
-    for train, *test in parts:
-        limit = train.limit if hold_out else 0
-        held_prompts.append(
-            np.setdiff1d(test[0].prompts, train.prompts) if test else train.prompts[train.prompts < limit]
-        )
+            train = tokenize(train_split, encoder, kind, columns, file, fraction, extras)
+            test = [tokenize(test_split, encoder, kind, columns, file, 1, extras)] if test_split else []
+            parts.append([train, *test])
+            own = np.unique(train.hold_out.prompts)
+            held = np.setdiff1d(test[0].hold_out.prompts, own) if test else own[own < train.hold_out.limit(fraction)]
+            held_prompts.append(held)
     train_tables, eval_tables, report = [], [], []
     for index, (train, *test) in enumerate(parts):
         hashes, others = train.examples["prompt_hash"], held_prompts[:index] + held_prompts[index + 1 :]
@@ -236,15 +241,16 @@ def build(
             report += describe(evaluated.report, f"{is_held.sum():,} examples held out")
         if not len(train_tables[-1]):
             reasons = "; ".join(train.report.notes()) or "all are held out"
-            if "no other response" in reasons:
-                reasons += ". Rows with one response suit loss=sft, or loss=kto if they have a label"
-            raise UserError(f"{train.report.name}: no usable training example. {reasons}")
+            hint = ONE_RESPONSE_HINT if ALONE in reasons else ""
+            raise UserError(f"{train.report.name}: no usable training example. {reasons}{hint}")
+        for part in parts[index]:
+            part.report.check(datasets[index][0].source.max_skipped)
 
     train_table, eval_table = np.concatenate(train_tables), shuffled(np.concatenate(eval_tables))
     prompts: dict[int, Prompt] = {}
     for (split, _), pair, held in zip(datasets, parts, held_prompts, strict=True):
         ids = set(held.tolist())
-        records = [(place, record) for place, record in pair[-1].records if prompt_hash(record) in ids]
+        records = [(place, record) for place, record, key in pair[-1].hold_out.kept if key in ids]
         add_prompts(prompts, records, split.source.keep_prompt_start, report.append)
     (folder / PROMPTS).mkdir()
     save_prompts(folder / PROMPTS, in_order(prompts), np.unique(train_table["prompt_hash"]))
@@ -260,17 +266,10 @@ def build(
 
 
 def tokenize(
-    split: Split,
-    encoder: Encoder,
-    kind: DataKind,
-    columns: Sequence[str],
-    file: BinaryIO,
-    held_out: float = 0,
-    extras: Extras = NO_EXTRAS,
+    split: Split, encoder: Encoder, kind: DataKind, columns: Sequence[str], file: BinaryIO, share: float, extras: Extras
 ) -> Tokenized:
-    """Append the split's ids to `file`, a batch of texts at a time. `held_out` is the share to keep as text too."""
-    kept: list[tuple[Place, Record]] = []
-    report, prompts, sound = Report(split.name), array("q"), array("q")
+    """Append the split's ids to `file`, a batch of texts at a time. `share` is how much to keep as text too."""
+    report, hold_out = Report(split.name), HoldOut(share)
     names = [*columns, *(["label"] if kind == "unpaired" else [])]
     has_details, forms = kind == "list" or extras.per_token, set()
     # The start and length of each sequence, and of its details.
@@ -278,10 +277,8 @@ def tokenize(
     dtype += [("columns", [(name, np.float64) for name in names])]
     dtype += [("prompt_hash", np.int64), ("response_hash", np.int64), ("file", np.int32), ("row", np.int32)]
     tables, files = [np.empty(0, dtype)], dict[str, int]()
-    read = read_records(split, columns, report, extras)
-    records = progress_of("Tokenising", "row", read, brief=True)
-    noted = keeping_held_out(noting_prompts(records, prompts, sound), held_out, kept)
-    stream = render(pool_scores(noted, kind, report), encoder, kind, report, extras)
+    records = progress_of("Tokenising", "row", read_records(split, columns, report, extras), brief=True)
+    stream = render(pool_scores(hold_out.watching(records), kind, report), encoder, kind, report, extras)
     for batch, ids in with_ids(in_batches(stream), encoder.tokenizer):
         tokens, rows, offset = array("i"), [], file.tell() // 4
         for place, example, prompt_key, texts in batch:
@@ -294,7 +291,7 @@ def tokenize(
                     details = describe_responses(example, texts, own_ids, encoder, extras, kind == "list", note)
                 sequences = truncated(example, own_ids, encoder, split, place, report)
             except Skip as reason:
-                report.note(f"skipped, {reason}", place)
+                report.skip(reason, place)
                 continue
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
@@ -308,9 +305,11 @@ def tokenize(
             rows.append((spans, values, prompt_key, response_key, files.setdefault(place.file, len(files)), place.row))
         tokens.tofile(file)
         tables.append(np.array(rows, dtype))
-    limit = hold_out_limit(sound, split.source.holdout)
-    hashes = np.unique(np.array(prompts, np.int64))
-    return Tokenized(report, np.concatenate(tables), list(files), hashes, limit, kept, forms)
+    table = np.concatenate(tables)
+    for name, index in files.items():  # a row that gave some example is not lost
+        for row in np.unique(table["row"][table["file"] == index]).tolist():
+            report.lost.pop(Place(name, row), None)
+    return Tokenized(report, table, list(files), hold_out, forms)
 
 
 def append(
@@ -363,9 +362,7 @@ def with_ids(
         yield from (each.result() for each in waiting)
 
 
-def render(
-    records: Records, encoder: Encoder, kind: DataKind, report: Report, extras: Extras = NO_EXTRAS
-) -> Iterator[Rendered]:
+def render(records: Records, encoder: Encoder, kind: DataKind, report: Report, extras: Extras) -> Iterator[Rendered]:
     for place, record in records:
         of_row = encoder.with_arguments(record.template_arguments)
         for example in select(record, kind, place, report):
@@ -376,33 +373,30 @@ def render(
                 example = from_first_reply(example)
             try:
                 texts = of_row.render(example.prompt, example.responses, example.tools)
-                notes = list(remarks(example, texts, of_row))
+                check_meaning(example, texts, of_row, partial(report.note, place=place))
                 if extras.whole_texts and not isinstance(example.prompt, str):
                     wholes = [[*example.prompt, *as_turns(each, "assistant")] for each in example.responses]
                     texts[1:] = [of_row.render_chat(turns, example.tools) for turns in wholes]
                 if example.steps:
                     texts[0] = encoder.through_steps(texts, example.steps)
             except Skip as reason:
-                report.note(f"skipped, {reason}", place)
+                report.skip(reason, place)
                 continue
-            for remark in notes:
-                report.note(remark, place)
             for index, response in enumerate(example.responses, 1):
-                if isinstance(response, list) and response in example.cut and not extras.whole_texts:
+                if isinstance(response, list) and example.cut[index - 1] and not extras.whole_texts:
                     texts[index] = encoder.broken_off(texts[index])
             yield place, example, prompt_hash(record), texts
 
 
-def remarks(example: Record, texts: list[str], encoder: Encoder) -> Iterator[str]:
-    """On an example that is used, but perhaps not as its author meant."""
+def check_meaning(example: Record, texts: list[str], encoder: Encoder, note: Callable[[str], None]) -> None:
+    """Skips an example that would not be what its author meant."""
     if not isinstance(example.prompt, str):
+        for name in encoder.template_arguments.keys() - encoder.template.names:
+            note(f"with the argument {name:.40}, which the chat template does not read")
         render = partial(encoder.template.render, arguments=encoder.template_arguments)
-        yield from lost_from_replies(render, example.prompt, example.responses, example.tools, texts)  # type: ignore[arg-type]
-        for name in encoder.template_arguments:
-            if not re.search(rf"\b{re.escape(name)}\b", str(encoder.tokenizer.chat_template)):
-                yield f"used, though the chat template does not read the argument {name:.40}"
-    elif (start := example.prompt.strip()) and all(str(each).lstrip().startswith(start) for each in example.responses):
-        yield "used, though the responses start with the prompt again"
+        check_replies(render, example, texts, note)
+    elif repeats_its_prompt(example):
+        raise Skip("the responses start with the prompt again (for whole texts, set columns: {prompt: null})")
 
 
 def truncated(
@@ -411,14 +405,14 @@ def truncated(
     """The example's prompt and responses, within the length limits."""
     is_chat = not isinstance(example.prompt, str)
     context, wholes = encoder.split(ids, is_chat)
-    for response, tokens in zip(example.responses, wholes, strict=True):
-        if response in example.cut and len(tokens) > 1:
+    for is_cut, tokens in zip(example.cut, wholes, strict=True):
+        if is_cut and len(tokens) > 1:
             tokens.pop()  # its EOS
     if wholes.count(wholes[0]) == len(wholes) > 1:
         raise Skip("identical after the chat template and tokenizer")
     prompt, responses = encoder.truncate(context or encoder.start, wholes, split.source.keep_prompt_start, is_chat)
     if responses.count(responses[0]) == len(responses) > 1:
-        raise Skip("identical after truncation")
+        raise TooLong("identical after truncation")
     if not example.prompt or not context:
         report.note("used with no prompt but the start token", place)
     if len(prompt) < len(context):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,7 +21,6 @@ from leandpo.data.values import Skip
 from leandpo.errors import UserError
 
 HELD_OUT, TRAINED = "held_out.jsonl", "trained_ids.npy"
-IN_TRAINING = "left out of evaluation, as the training split has the same prompt"
 
 
 @dataclass(frozen=True)
@@ -64,13 +63,9 @@ def distinct_prompts(datasets: Sequence[Splits], held_out: bool) -> dict[int, Pr
     prompts: dict[int, Prompt] = {}
     for train, test in datasets:
         split = test if test and held_out else train
-        records, report, rows = _read_with_rows(split, test is not None, held_out)
-        if split.rows is not train.rows:
-            trained = {prompt_hash(record) for _, record in _read_with_rows(train, True, held_out=False)[0]}
-            for place, record in records:
-                if prompt_hash(record) in trained:
-                    report.note(IN_TRAINING, place)
-            records = [(place, record) for place, record in records if prompt_hash(record) not in trained]
+        of_training = _read_with_rows(train, True, held_out=False)[0] if split.rows is not train.rows else []
+        trained = {prompt_hash(record) for _, record in of_training}
+        records, report, rows = _read_with_rows(split, test is not None, held_out, trained)
         seen = dict.fromkeys(prompts)
         for place, record in records:
             if (key := _prompt_of(record, None).key) in seen:
@@ -88,7 +83,7 @@ def distinct_prompts(datasets: Sequence[Splits], held_out: bool) -> dict[int, Pr
 
 
 def _read_with_rows(
-    split: Split, is_whole: bool, held_out: bool
+    split: Split, is_whole: bool, held_out: bool, trained: Collection[int] = ()
 ) -> tuple[list[tuple[Place, Record]], Report, dict[Place, Row]]:
     """`is_whole`: the dataset has a test split, so that all of this split is on one side."""
     rows: dict[Place, Row] = {}
@@ -99,7 +94,7 @@ def _read_with_rows(
             yield place, row
 
     def read(readable: Split) -> tuple[list[tuple[Place, Record]], Report, dict[Place, Row]]:
-        return *read_side(readable, readable if is_whole else None, held_out), rows
+        return *read_side(readable, readable if is_whole else None, held_out, trained), rows
 
     remembered = replace(split, rows=remembering)
     try:

@@ -1,6 +1,6 @@
 """Files to rows.
 
-Rows are streamed and no type is guessed, so text that looks like a number, a date or "NA" stays text.
+Only a JSON array is held in memory. No type is guessed: text that looks like a number, a date or "NA" stays text.
 """
 
 import gzip
@@ -8,7 +8,7 @@ import json
 import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import accumulate, chain, count
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,13 +16,13 @@ import pyarrow
 import pyarrow.parquet
 
 from leandpo.data.csv_files import read_csv
-from leandpo.data.rows import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Place, Row, bounded_lines
+from leandpo.data.rows import TOO_DEEP, Place, Row, bounded_lines
+from leandpo.data.values import from_json
 from leandpo.errors import UserError, printable
 
 DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|arrow)(\.gz)?$", re.IGNORECASE)
 MAX_EXPANSION, ALWAYS_ALLOWED = 200, 100_000_000  # times the file's size, and bytes
 JSON_HINT = "The file must hold one object per line, or one array of objects"
-JSON_SPACE = re.compile(r"[ \t\n\r]*")
 
 
 def read_file(
@@ -60,9 +60,7 @@ def check_expansion(sizes: Iterable[int], name: str, limit: float) -> None:
         )
 
 
-def read_arrow(
-    file: IO[bytes], name: str, file_format: str, limit: float = float("inf")
-) -> Iterator[tuple[Place, Row]]:
+def read_arrow(file: IO[bytes], name: str, file_format: str, limit: float) -> Iterator[tuple[Place, Row]]:
     """`limit` is the most bytes that it may unpack to."""
 
     def batches() -> Iterable[Any]:
@@ -70,7 +68,7 @@ def read_arrow(
         return parquet_batches(file, name, limit) if file_format == "parquet" else pyarrow.ipc.open_stream(file)
 
     check_expansion((batch.nbytes for batch in batches()), name, limit)
-    return arrow_rows(name, chain.from_iterable(batch.to_pylist() for batch in batches()))
+    return arrow_rows(name, batches())
 
 
 def parquet_batches(file: IO[bytes], name: str, limit: float) -> Iterable[Any]:
@@ -86,17 +84,23 @@ def parquet_batches(file: IO[bytes], name: str, limit: float) -> Iterable[Any]:
     return batches
 
 
-def arrow_rows(name: str, rows: Iterable[Row]) -> Iterator[tuple[Place, Row]]:
-    return ((Place(name, number), without_filler(row)) for number, row in enumerate(rows, 1))
+def arrow_rows(name: str, batches: Iterable[Any]) -> Iterator[tuple[Place, Row]]:
+    rows = (as_written(row, pyarrow.struct(batch.schema)) for batch in batches for row in batch.to_pylist())
+    return ((Place(name, number), row) for number, row in enumerate(rows, 1))
 
 
-def without_filler(value: Any, in_tool: bool = False) -> Any:
-    """Arrow gives each tool and call the keys of all the others, as nulls, and a template would write them out."""
-    if isinstance(value, list):
-        return [without_filler(item, in_tool) for item in value]
+def as_written(value: Any, kind: Any, in_tool: bool = False) -> Any:
+    """Undoes the two ways in which Arrow holds objects that differ in their keys.
+
+    It keeps them as JSON text. Or it gives each the keys of all, as nulls, which a template writes out for a tool.
+    """
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return from_json(value)
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [as_written(item, kind.value_type, in_tool) for item in value]
     if isinstance(value, dict):
         items = ((key, item) for key, item in value.items() if item is not None or not in_tool)
-        return {key: without_filler(item, in_tool or key in ("tools", "tool_calls")) for key, item in items}
+        return {key: as_written(item, kind[key].type, in_tool or key in ("tools", "tool_calls")) for key, item in items}
     return value
 
 
@@ -104,58 +108,25 @@ def read_json(file: IO[str], name: str) -> Iterator[tuple[Place, Row]]:
     """One object per line, or one array of objects: both are found under both extensions."""
     is_array = file.read(4096).lstrip().startswith("[")
     file.seek(0)
-    for place, row in array_items(file, name) if is_array else line_items(file, name):
+    if is_array:
+        rows: Iterable[tuple[int, Any]] = enumerate(parsed(file.read(), name, 1), 1)
+    else:  # joined files keep their byte-order marks
+        lines = enumerate((line.lstrip("\ufeff").rstrip() for line in bounded_lines(file, name)), 1)
+        rows = ((number, parsed(line, name, number)) for number, line in lines if line)
+    for number, row in rows:
         if not isinstance(row, dict):
-            raise UserError(f"{place}: a row must be a JSON object, not a {type(row).__name__}. {JSON_HINT}")
-        yield place, row
+            problem = f"a row must be a JSON object, not a {type(row).__name__}"
+            raise UserError(f"{Place(name, number)}: {problem}. {JSON_HINT}")
+        yield Place(name, number), row
 
 
-def line_items(file: IO[str], name: str) -> Iterator[tuple[Place, Any]]:
-    for number, line in enumerate(bounded_lines(file, name), 1):
-        line = line.lstrip("\ufeff")  # joined files keep their byte-order marks
-        try:
-            if line.strip():
-                yield Place(name, number), json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise json_error(error, Place(name, number), number) from None
-
-
-def array_items(file: IO[str], name: str) -> Iterator[tuple[Place, Any]]:
-    """The json module would hold the whole array. Here it parses one item at a time, in a window on the file."""
-    reach = 6 * MAX_ROW_CHARS  # a character may be written as \u00e9
-    decoder, window, first_line = json.JSONDecoder(), file.read(2 * reach), 1
-
-    def after_space(position: int) -> int:
-        space = JSON_SPACE.match(window, position)
-        return space.end() if space else position
-
-    at = window.index("[") + 1
-    for number in count(1):
-        if at > reach:
-            first_line += window.count("\n", 0, at)
-            window, at = window[at:] + file.read(at), 0
-        try:
-            at = after_space(at)
-            if number > 1 or not window.startswith("]", at):
-                item, at = decoder.raw_decode(window, at)
-                yield Place(name, number), item
-                at = after_space(at)
-            if window.startswith("]", at):
-                break
-            if not window.startswith(",", at):
-                raise json.JSONDecodeError("Expecting ',' or ']'", window, at)
-            at += 1
-        except (ValueError, RecursionError) as error:
-            ran_out = "Unterminated string" in str(error) or getattr(error, "pos", 0) - at > MAX_ROW_CHARS
-            if ran_out and len(window) == 2 * reach:
-                raise UserError(f"{Place(name, number)}: {TOO_LARGE}") from None
-            raise json_error(error, Place(name, number), first_line + getattr(error, "lineno", 1) - 1) from None
-    if window[at + 1 :].strip() or any(part.strip() for part in iter(lambda: file.read(reach), "")):
-        raise UserError(f"{name}: not valid JSON (there is more after the array's end). {JSON_HINT}")
-
-
-def json_error(error: Exception, place: Place, line: int) -> UserError:
-    if isinstance(error, json.JSONDecodeError):
-        problem = f"{error.msg.removesuffix(' at')} at {error.doc[error.pos : error.pos + 20]!r}"
-        return UserError(f"{place.file}, line {line}: not valid JSON ({problem}). {JSON_HINT}")
-    return UserError(f"{place}: {TOO_DEEP if isinstance(error, RecursionError) else 'a number has too many digits'}")
+def parsed(text: str, name: str, line: int) -> Any:
+    """Of a text that starts on this line."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg.removesuffix(' at')} at {text[error.pos : error.pos + 20]!r}"
+        raise UserError(f"{name}, line {line + error.lineno - 1}: not valid JSON ({problem}). {JSON_HINT}") from None
+    except (ValueError, RecursionError) as error:
+        problem = TOO_DEEP if isinstance(error, RecursionError) else "a number has too many digits"
+        raise UserError(f"{Place(name, line)}: {problem}") from None

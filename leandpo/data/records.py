@@ -6,23 +6,27 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import chain, combinations, islice
 from typing import Any
 
 from leandpo.data.columns import Renaming
-from leandpo.data.conversations import Record, check_turns, with_steps
+from leandpo.data.conversations import CHAT_COLUMNS, Record, check_turns, with_steps
 from leandpo.data.csv_files import ABOVE_HEADER, HEADER_HINT, UNNAMED
 from leandpo.data.extras import NO_EXTRAS, Extras
-from leandpo.data.layouts import MAX_RESPONSES, TOO_MANY, find_layout, response_columns, scored
-from leandpo.data.messages import USUAL_ROLES, is_blank
+from leandpo.data.layouts import MAX_RESPONSES, TOO_MANY, find_layout, prompt_column, response_columns, scored
+from leandpo.data.messages import is_blank
 from leandpo.data.rows import MAX_ROW_CHARS, TOO_LARGE, Place, Row, check_depth, plain_name
 from leandpo.data.token_columns import columns_for, read_token_columns
-from leandpo.data.values import Skip, number, structured
+from leandpo.data.values import Filtered, Skip, TooLong, check_no_media, number, structured, word
 from leandpo.errors import UserError, printable
 from leandpo.examples import DataKind
 
 OPTIONS_HINT = "Options go in the config: datasets=[mine] '+sources.mine={path: ..., OPTION: ...}'"
 PAIR_SCORES = ("score_chosen", "score_rejected")  # a pair has these columns if it was made from scored responses
+ALONE = "no other response to its prompt"
+ONE_RESPONSE_HINT = ". Rows with one response suit loss=sft, or loss=kto if they have a label"
+MOST_TOO_LONG = 0.5  # a length is expected to cost a dataset its longest rows, but not most of them
 
 Records = Iterable[tuple[Place, Record]]
 
@@ -44,6 +48,7 @@ class DataSource:
     chat: bool | None = None
     keep_prompt_start: bool = False
     best_first: bool = False
+    max_skipped: float = 0.1
 
 
 @dataclass
@@ -71,10 +76,28 @@ class Report:
         self.name, self.columns, self.n_rows = name, "", 0
         self.counts: Counter[str] = Counter()
         self.first_places: dict[str, list[Place]] = defaultdict(list)
+        self.lost: dict[Place, tuple[bool, str]] = {}  # each unusable row: whether it is only too long, and the cause
 
     def note(self, what: str, place: Place, count: int = 1) -> None:
         self.counts[what] += count
         self.first_places[what] = sorted({*self.first_places[what], place})[:6]  # pooled rows come out of order
+
+    def skip(self, reason: Skip | str, place: Place, detail: str = "") -> None:
+        self.note(f"skipped, {reason}", place)
+        if not isinstance(reason, Filtered):
+            self.lost.setdefault(place, (isinstance(reason, TooLong), f"{reason}{detail}"))
+
+    def check(self, max_skipped: float) -> None:
+        """What remains of a dataset that loses many rows is not the data that the user meant."""
+        for of_length, share in [(False, max_skipped), (True, max(max_skipped, MOST_TOO_LONG))]:
+            causes = {place: cause for place, (is_long, cause) in self.lost.items() if is_long == of_length}
+            if self.n_rows and len(causes) / self.n_rows > share:
+                [(cause, count)] = Counter(causes.values()).most_common(1)
+                first = min(place for place in causes if causes[place] == cause)
+                raise UserError(
+                    f"{self.name}: {len(causes):,} of {self.n_rows:,} rows are unusable, which is over {share:.0%}. "
+                    f"{count:,} of them, such as {first}: {cause}. Mend them, or raise max_skipped. {OPTIONS_HINT}"
+                )
 
     def notes(self) -> list[str]:
         lines = []
@@ -92,34 +115,48 @@ def read_records(split: Split, extra_columns: Sequence[str], report: Report, ext
     if not found:
         raise UserError(f"{split.name} has no rows")
     renaming = Renaming(split.source.columns, found)
-    extra_columns = [name for name in extra_columns if name in renaming.columns or name not in PAIR_SCORES]
     try:
-        to_record, used = layout_of(split.source, head, found, renaming, extra_columns)
-        of_responses = response_columns(renaming.columns) if extras.token_columns else []
-        used += columns_for(extras.token_columns, of_responses, renaming.columns)
+        usual = layout_of(split.source, head, found, renaming, extra_columns)
     except UserError as error:
         raise UserError(f"{split.name}: {error}") from None
-    ignored = [column for column in renaming.columns if column not in used] + renaming.unread_fields(head[0][1])
-    report.columns = printable(", ".join(used) + (f" (ignored: {', '.join(ignored)})" if ignored else ""))
+    usual_prompt = prompt_column([*renaming.columns, *["scores"] * split.source.best_first])
+    is_used = dict.fromkeys([*renaming.columns, *renaming.unread_fields(head[0][1])], False)
+
+    @cache
+    def reading(own: tuple[str, ...]) -> tuple[Callable[[Row], Record], list[str], list[str]]:
+        """A row is read by its own columns. But a chat stays one without its system text, and half a pair is a pair."""
+        implied = [*CHAT_COLUMNS, *(["chosen", "rejected"] if {"chosen", "rejected"} & set(own) else [])]
+        columns = list(dict.fromkeys([*own, *(name for name in implied if name in renaming.columns)]))
+        layout = None if split.source.best_first else find_layout(columns, bool(split.source.chat), usual_prompt)
+        (to_record, used), columns = (layout, columns) if layout else (usual, renaming.columns)
+        known = [*own, *renaming.columns]
+        numbers = [name for name in extra_columns if name in known or name not in PAIR_SCORES]
+        of_responses = response_columns(columns) if extras.token_columns else []
+        used = [*used, *map(plain_name, numbers), *columns_for(extras.token_columns, of_responses, known)]
+        is_used.update({name: name in used or is_used.get(name, False) for name in known})
+        read, ignored = (", ".join(name for name in is_used if is_used[name] == wanted) for wanted in (True, False))
+        report.columns = printable(read + (f" (ignored: {ignored})" if ignored else ""))
+        return to_record, numbers, of_responses
 
     header = [name for name in found if name != UNNAMED]
     for place, row in chain(head, rows):
         try:
             if all(isinstance(row.get(name), str) and plain_name(row[name]) == name for name in header):
-                raise Skip("repeats the header")
-            row = renaming.apply(row)
+                raise Filtered("repeats the header")
+            check_no_media(row := renaming.apply(row))
+            to_record, numbers, of_responses = reading(tuple(row))
             record = split.reform(to_record(row))
             check_turns(record, extras.all_turns)
             if extras.token_columns:
                 record.token_columns = read_token_columns(row, record, extras.token_columns, of_responses)
-            record.columns = {column: number(row, plain_name(column)) for column in extra_columns}
+            record.columns = {column: number(row, plain_name(column)) for column in numbers}
         except Skip as reason:
-            report.note(f"skipped, {reason}", place)
+            lacks = ", ".join(name for name in [*usual[1], *map(plain_name, extra_columns)] if not word(row, name))
+            detail = f" (it has {', '.join(row):.200}, with nothing in {lacks})" if lacks else ""
+            report.skip(reason, place, detail if str(reason) == "missing value" else "")
         except UserError as error:
             raise UserError(f"{place}: {error}") from None
         else:
-            if isinstance(record.prompt, list) and any(turn["role"] not in USUAL_ROLES for turn in record.prompt):
-                report.note("used, though a turn's role is not system, user, assistant or tool", place)
             yield place, record
 
 
@@ -137,7 +174,7 @@ def named_rows(split: Split, report: Report) -> Iterator[tuple[Place, Row]]:
         except UserError as error:
             if not split.from_hub:
                 raise UserError(f"{place}: {error}") from None
-            report.note("skipped, too large", place)  # nobody can edit the hub's row
+            report.skip("too large", place)  # nobody can edit the hub's row
         else:
             yield place, {plain_name(column): value for column, value in row.items()}
 
@@ -145,7 +182,7 @@ def named_rows(split: Split, report: Report) -> Iterator[tuple[Place, Row]]:
 def layout_of(
     source: DataSource, head: list[tuple[Place, Row]], found: list[str], renaming: Renaming, extra: Sequence[str]
 ) -> tuple[Callable[[Row], Record], list[str]]:
-    """The function that makes records, and the columns that it and the loss read."""
+    """For the columns of all the first rows together: the function that makes records, and those that it reads."""
     listed = ", ".join(f"{column:.30}" for column in found[:20])
     for wanted in renaming.sources:
         if wanted.column not in found:
@@ -165,9 +202,9 @@ def layout_of(
             f"with columns: {{prompt: ..., chosen: ..., rejected: ...}}. {OPTIONS_HINT}"
         )
     for column in extra:
-        if plain_name(column) not in renaming.columns:
+        if plain_name(column) not in (*renaming.columns, *PAIR_SCORES):
             raise UserError(f"the loss reads the column {column}, but the columns are {listed}")
-    return layout[0], [*layout[1], *map(plain_name, extra)]
+    return layout
 
 
 def in_order(columns: Sequence[str], chat: bool) -> tuple[Callable[[Row], Record], list[str]] | None:
@@ -210,10 +247,10 @@ def pool_scores(records: Records, kind: DataKind, report: Report) -> Records:
             for place, _ in pool[1:]:
                 report.note("skipped, not the prompt's top-scored response", place)
         elif len(pool) == 1:
-            report.note("skipped, no other response to its prompt", pool[0][0])
+            report.skip(ALONE, pool[0][0])
         elif len(pool) > MAX_RESPONSES:
             for place, _ in pool:
-                report.note(f"skipped, {TOO_MANY}", place)
+                report.skip(TOO_MANY, place)
         else:
             for group in [pool] if kind == "list" else combinations(pool, 2):
                 yield group[0][0], together([record for _, record in group])
@@ -221,7 +258,7 @@ def pool_scores(records: Records, kind: DataKind, report: Report) -> Records:
 
 def together(rows: Sequence[Record]) -> Record:
     """Rows of one scored response each as one record, which has the first row's columns."""
-    responses, cut = [row.responses[0] for row in rows], [response for row in rows for response in row.cut]
+    responses, cut = [row.responses[0] for row in rows], [row.cut[0] for row in rows]
     token_columns = [given for row in rows for given in row.token_columns]
     pooled = replace(rows[0], responses=responses, cut=cut, token_columns=token_columns)
     return scored(pooled, [row.score or 0.0 for row in rows])
@@ -242,14 +279,14 @@ def select(record: Record, kind: DataKind, place: Place, report: Report) -> Iter
         if record.ties:
             report.note("skipped, tied or too close", place, record.ties)
         elif not groups:
-            report.note("skipped, no other response to its prompt", place)
+            report.skip(ALONE, place, ONE_RESPONSE_HINT)
     for group in groups:
         example = record.only(group)
         responses = example.responses
         if any(map(is_blank, responses)):
-            report.note("skipped, empty response", place)
-        elif len(responses) == 2 and responses[0] == responses[1]:
-            report.note("skipped, identical", place)
+            report.skip("empty response", place)
+        elif len(responses) == 2 and responses[0] == responses[1] and example.cut[0] == example.cut[1]:
+            report.skip("identical", place)
         elif kind == "unpaired":
             labels = [record.label] if len(responses) == 1 else [True, False]
             for index, label in enumerate(labels):
@@ -268,7 +305,7 @@ def whole_list(record: Record, place: Place, report: Report) -> Iterator[Record]
     if len(kept) < len(scores):
         report.note("empty responses left out of their lists", place, len(scores) - len(kept))
     if len(kept) < 2:
-        report.note("skipped, no other response to its prompt", place)
+        report.skip(ALONE, place)
     elif len({scores[index] for index in kept}) == 1:
         report.note("skipped, all responses tied", place)
     else:

@@ -9,6 +9,7 @@ MAX_ROW_CHARS = 2_000_000
 MAX_DEPTH = 100
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARS:,} characters: shorten or remove it"
 TOO_DEEP = f"lists and objects are nested over the limit of {MAX_DEPTH} deep: flatten or remove them"
+TEMPLATE_ARGUMENTS = "chat_template_kwargs"  # the column
 
 Row = dict[str, Any]
 

@@ -15,10 +15,11 @@ from hydra.utils import get_method
 from omegaconf import ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from leandpo.data.columns import Renaming
 from leandpo.data.layouts import known_columns
 from leandpo.data.readers import DATA_FILE, arrow_rows, read_file
 from leandpo.data.records import OPTIONS_HINT, DataSource, Split
-from leandpo.data.rows import TOO_DEEP, Place, Row, plain_name
+from leandpo.data.rows import TOO_DEEP, Place, Row
 from leandpo.errors import UserError, printable
 from leandpo.files import PACKAGE
 
@@ -83,6 +84,8 @@ def dataset_options(name: str, sources: Mapping[str, Any]) -> DataSource:
         raise UserError(f"sources.{name} needs a path or a loader")
     if not 0 <= source.holdout < 1:
         raise UserError(f"sources.{name}.holdout={source.holdout} must be a fraction, from 0 to below 1")
+    if not 0 <= source.max_skipped <= 1:
+        raise UserError(f"sources.{name}.max_skipped={source.max_skipped} must be a fraction, from 0 to 1")
     return source
 
 
@@ -123,7 +126,8 @@ def from_files(source: DataSource, name: str, files: list[Path]) -> Split:
                 hashes.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
         except OSError as error:
             raise UserError(f"{path}: {error.strerror}") from None
-    known = known_columns() | {plain_name(column) for column in source.columns.values() if column}
+    mapped = Renaming(source.columns, ()).sources
+    known = known_columns() | {".".join([each.column, *keys]) for each in mapped for keys in ([], each.keys)}
     return Split(
         name, source, hashes, lambda: chain.from_iterable(read_file(path, source.header, known) for path in files)
     )
@@ -141,12 +145,16 @@ def from_hub(source: DataSource, cache_dir: str | None) -> dict[str, Split]:
     except Exception as error:  # the library raises many kinds, and each is about the name, the network or the data
         reason = " ".join(f"{error} {error.__cause__ or ''}".split())
         raise UserError(f"{source.path} is not a file or folder, and the hub says: {reason:.300}") from None
+
+    def rows(label: str, dataset: Any) -> Iterator[tuple[Place, Row]]:
+        return arrow_rows(label, dataset.with_format("arrow").iter(256))  # the library would decode images and audio
+
     splits = {}
     for name, dataset in hub.items():
         label = f"{source.path} ({name})"
         # The library names its cache folder after the hub revision that it resolved.
         revision = [Path(file["filename"]).parts[-4:] for file in dataset.cache_files]
-        splits[name] = Split(label, source, revision, partial(arrow_rows, label, dataset), from_hub=True)
+        splits[name] = Split(label, source, revision, partial(rows, label, dataset), from_hub=True)
     return splits
 
 

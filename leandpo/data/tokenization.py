@@ -5,8 +5,10 @@ A prompt and its response are tokenised as one text, so the model trains on the 
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from copy import copy
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,10 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from leandpo.chat_template import NOT_ARGUMENTS, PLACEHOLDER, ChatTemplate, TemplateFailure
+from leandpo.chat_template import NOT_ARGUMENTS, PLACEHOLDER, ChatTemplate, TemplateFailure, save_arguments, saved_in
 from leandpo.data import dropped_text
-from leandpo.data.messages import Message, Text
-from leandpo.data.values import Skip
+from leandpo.data.messages import USUAL_ROLES, Message, Text
+from leandpo.data.values import Skip, TooLong
 from leandpo.errors import UserError, whole_number
 from leandpo.stop_tokens import (
     adopt_stop_tokens,
@@ -32,6 +34,10 @@ from leandpo.stop_tokens import (
 Tokenizer = PreTrainedTokenizerBase
 
 ARGUMENT_EXAMPLE = "+model.chat_template_kwargs.enable_thinking=false"
+# What asks for the reply at the end of a plain prompt: a short label such as "Assistant:", or a model's markers.
+CLOSING_HEADER = re.compile(r"(\n+[^\n]{1,24}[:：]|\s\S+[:：]|\s?\[/INST]|(<[|｜]\S+[|｜]>\s*)+\w*)\s*$")
+HEADER_TOKENS = 64
+NEAR_MISS = 0.65  # how alike thinking and enable_thinking are, at least
 CONTENT = "{{ m.content or '' }}{% for call in m.tool_calls or [] %}{{ (call.function or call) | tojson }}{% endfor %}"
 HUMAN_ASSISTANT = (
     "{% if tools %}{{ '\\n\\nTools: ' }}{{ tools | tojson }}{% endif %}"
@@ -72,6 +78,7 @@ def load_tokenizer(
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
     bos = "{{ bos_token }}" if adds_bos(tokenizer) else ""
+    saved = saved_in(tokenizer.chat_template)  # a checkpoint's arguments outlast its template
     if chat_template == "chatml":
         tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
         tokenizer.chat_template = bos + CHATML
@@ -84,6 +91,8 @@ def load_tokenizer(
     elif not tokenizer.chat_template:
         of_processor = settings_in(name_or_path, "chat_template.json")  # where older vision-language models keep it
         tokenizer.chat_template = of_processor.get("chat_template") or bos + HUMAN_ASSISTANT
+    if chat_template:
+        tokenizer.chat_template = saved + tokenizer.chat_template
     adopt_stop_tokens(tokenizer, name_or_path)
     return tokenizer
 
@@ -102,8 +111,9 @@ class Encoder:
         max_prompt_length: int,
         template_arguments: Mapping[str, Any] | None = None,
         cuts: bool = True,  # False: the user asked for no length, so an example that is too long is skipped
+        cuts_every_prompt: bool = False,  # they asked for a prompt's length alone, so it holds whatever the response
     ) -> None:
-        self.cuts = cuts
+        self.cuts, self.cuts_every_prompt = cuts, cuts_every_prompt
         self.tokenizer, self.max_length, self.max_prompt_length = tokenizer, max_length, max_prompt_length
         self.bos, self.eos, self.adds_bos = tokenizer.bos_token_id, tokenizer.eos_token_id, adds_bos(tokenizer)
         self.start = [self.eos if self.bos is None else self.bos]  # predicts the first token where there is no prompt
@@ -112,10 +122,14 @@ class Encoder:
         self.stops, self.stop_ids = tuple(stop_tokens(self.template)), stop_token_ids(tokenizer)
         self.ending, self.markers = ending_of_text(self.template), turn_markers(self.template)
         self.end_of_call = end_of_call(self.template, self.ending)
+        self.opens_a_turn = set(map(tokenizer.convert_tokens_to_ids, self.markers)) - set(self.stop_ids)
 
     @classmethod
     def of(cls, config: DictConfig, tokenizer: Tokenizer, max_length: int) -> "Encoder":
-        """`max_length` is the config's, or where that is null, the most that the run's models take."""
+        """`max_length` is the config's, or where that is null, the most that the run's models take.
+
+        The tokenizer's template is given the config's arguments as its defaults.
+        """
         max_prompt_length = max_length // 2 if config.max_prompt_length is None else config.max_prompt_length
         if whole_number("max_prompt_length", max_prompt_length, 1) >= max_length:
             raise UserError(f"max_prompt_length={max_prompt_length} must be below max_length={max_length}")
@@ -123,9 +137,12 @@ class Encoder:
         if not isinstance(given, DictConfig | None):
             raise UserError(f"model.chat_template_kwargs={given} names no arguments: add each as {ARGUMENT_EXAMPLE}")
         arguments: Any = OmegaConf.to_container(given, resolve=True) if given else {}
-        if reserved := NOT_ARGUMENTS & arguments.keys():
-            raise UserError(f"model.chat_template_kwargs.{min(reserved)} is no variable of a chat template: remove it")
-        return cls(tokenizer, max_length, max_prompt_length, arguments, cuts=config.max_length is not None)
+        if reserved := [name for name in arguments if name in NOT_ARGUMENTS or not str(name).isidentifier()]:
+            raise UserError(f"model.chat_template_kwargs.{reserved[0]} is no variable of a chat template: remove it")
+        save_arguments(tokenizer, arguments)
+        cuts = config.max_length is not None
+        cuts_every_prompt = not cuts and config.max_prompt_length is not None
+        return cls(tokenizer, max_length, max_prompt_length, arguments, cuts, cuts_every_prompt)
 
     def with_arguments(self, of_row: dict[str, Any]) -> "Encoder":
         encoder = copy(self)
@@ -169,6 +186,11 @@ class Encoder:
         arguments = self.template_arguments
         if reserved := NOT_ARGUMENTS & arguments.keys():
             raise Skip(f"chat_template_kwargs holds {min(reserved)}, which is no variable of a chat template")
+        for name in arguments.keys() - self.template.names:  # another model's argument does nothing, and no harm
+            if meant := get_close_matches(name, self.template.names, 1, NEAR_MISS):
+                raise Skip(f"the chat template does not read the argument {name:.40}, but has {meant[0]}")
+        if roles := {turn["role"] for turn in turns} - USUAL_ROLES - self.template.names:
+            raise Skip(f"the chat template does not know the role {min(roles):.40}")
         given = json.dumps([turns, tools, arguments.get("documents")], ensure_ascii=False, default=str)
         if marker := next((marker for marker in self.markers if marker in given), None):
             raise Skip(f"a message holds {marker}, which would open or close a turn")
@@ -220,13 +242,22 @@ class Encoder:
         self, prompt: list[int], responses: list[list[int]], keep_start: bool, is_chat: bool
     ) -> tuple[list[int], list[list[int]]]:
         """A long prompt gives way first, and the responses keep all the room that it leaves."""
-        if len(prompt) + max(map(len, responses)) <= self.max_length:
-            return prompt, responses
-        if not self.cuts:
-            raise Skip(f"over {self.max_length:,} tokens (max_length would cut it, or allow more)")
-        if len(prompt) > self.max_prompt_length:
-            if is_chat:
-                raise Skip("too long for max_length, and a chat's prompt is never cut")
-            from_start = self.max_prompt_length if keep_start else int(prompt[0] == self.bos)
+        longest = max(map(len, responses))
+        gives_way = self.cuts_every_prompt or (self.cuts and len(prompt) + longest > self.max_length)
+        if gives_way and len(prompt) > self.max_prompt_length:
+            if is_chat or self.opens_a_turn.intersection(prompt[1:]):  # a text may come with the template applied
+                raise TooLong("a chat's prompt is never cut, and this one is too long (max_length, max_prompt_length)")
+            from_start = self.max_prompt_length - self._header_length(prompt) if keep_start else prompt[0] == self.bos
             prompt = prompt[:from_start] + prompt[len(prompt) - self.max_prompt_length + from_start :]
+        if len(prompt) + longest > self.max_length and not self.cuts:
+            raise TooLong(f"over {self.max_length:,} tokens (max_length would cut it, or allow more)")
         return prompt, [response[: self.max_length - len(prompt)] for response in responses]
+
+    def _header_length(self, prompt: list[int]) -> int:
+        tail, decode = prompt[-HEADER_TOKENS:], self.tokenizer.decode
+        if not (header := CLOSING_HEADER.search(str(decode(tail)))):
+            return 0
+        for length in range(1, self.max_prompt_length):
+            if len(decode(tail[:-length])) <= header.start():
+                return length
+        raise TooLong("max_length and max_prompt_length leave no room for more than the prompt's closing header")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import accumulate, groupby, takewhile
 from os.path import commonprefix
 
 from leandpo.chat_template import MARK
@@ -15,6 +15,7 @@ from leandpo.examples import NOT_SCORED
 
 Range = tuple[int, int]  # of characters, without the last
 EDGE = re.compile(rf"{MARK}_EDGE_(\d+)_")
+WHOLE_TURNS = 32  # past so many, a turn is rendered after a few others, or the time would grow as their square
 UNFOUND = "the chat template hides where the assistant's turns are"
 
 
@@ -33,8 +34,7 @@ def from_first_reply(example: Record) -> Record:
         asked = roles.index("user") if "user" in roles else len(prompt)
         replies = [index for index in range(asked, len(whole)) if roles[index] == "assistant"]
         start = next((index for index in replies if not _is_muted(whole[index])), len(prompt))
-    cut = [whole[start:]] if response in example.cut else []
-    return replace(example, prompt=whole[:start], responses=[whole[start:]], cut=cut)
+    return replace(example, prompt=whole[:start], responses=[whole[start:]])
 
 
 def turns_of_tokens(example: Record, index: int, whole: str, offsets: Sequence[Range], encoder: Encoder) -> list[int]:
@@ -88,27 +88,31 @@ def _gaps_in_chat(
     asked = max((index for index, turn in enumerate(prompt) if turn["role"] != "assistant"), default=0)
     turns = [_marked(turn, index) for index, turn in enumerate([*prompt[asked:], *response])]
 
-    def pieces(count: int, **options: bool) -> list[str]:
-        parts = EDGE.split(encoder.render_chat([*prompt[:asked], *turns[:count]], tools, **options))
-        if parts[1::2] != EDGE.findall("".join(turn["content"] for turn in turns[:count])):
+    opening = list(takewhile(lambda turn: turn["role"] != "assistant", prompt))
+
+    def pieces(first: int, count: int, **options: bool) -> list[str]:
+        shown = turns[first:count]
+        parts = EDGE.split(encoder.render_chat([*(opening if first else prompt[:asked]), *shown], tools, **options))
+        if parts[1::2] != EDGE.findall("".join(turn["content"] for turn in shown)):
             raise Skip(UNFOUND)
         return parts[::2]
 
-    between = pieces(len(turns))
+    between = pieces(0, len(turns))
     if not whole.startswith("".join(between[:-1])):
         raise Skip(UNFOUND)
     edges: list[int] = []  # where each of the assistant's turns starts and ends
-    count, n_marks = 0, 0
+    offsets, count, n_marks, last_reply = [0, *accumulate(map(len, between))], 0, 0, 0
     for is_assistant, run in groupby(turns, lambda turn: turn["role"] == "assistant"):
         size = len(list(run))
         if is_assistant:
-            text, offset = between[n_marks], sum(map(len, between[:n_marks]))
+            text, offset = between[n_marks], offsets[n_marks]
+            first, last_reply = last_reply if asked + count > WHOLE_TURNS else 0, count
             # The first is where the context ends, and the last turn runs to the end of the text.
-            header = pieces(count, add_generation_prompt=True)[-1] if edges else ""
+            header = pieces(first, count, add_generation_prompt=True)[-1] if edges else ""
             start = len(commonprefix([text, header]))
             edges.append(offset + start)
             if count + size < len(turns):
-                as_last = encoder.split_off_stops(pieces(count + size)[-1].removesuffix(encoder.ending.after))[0]
+                as_last, _ = encoder.split_off_stops(pieces(first, count + size)[-1].removesuffix(encoder.ending.after))
                 edges.append(offset + _end_of_turn(text, start, len(commonprefix([text, as_last])), size, encoder))
         else:
             n_marks += 2 * size

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any
 
 from leandpo.data.rows import TOO_DEEP, Row, check_depth
@@ -9,10 +10,19 @@ from leandpo.errors import UserError
 
 LABELS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
 MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-"}  # where no text is expected
+MEDIA = re.compile(r"(.*_)?(image|img|picture|photo|audio|video|pixel_value)s?(_?(path|url|file|bytes|base64|\d+)s?)?")
 
 
 class Skip(Exception):
     """A row or example that cannot be trained on. The message is its reason in the data report."""
+
+
+class Filtered(Skip):
+    """Sound data has such rows, ties for one, so any number of them may be left out."""
+
+
+class TooLong(Skip):
+    """Nothing is wrong with the row, but the run's length has no room for it."""
 
 
 def optional(row: Row, column: str, default: Any = None) -> Any:
@@ -42,6 +52,15 @@ def number(row: Row, column: str) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise UserError(f"{column} holds {value!a:.40}, not a finite number written like 1.5 or -1200")
+
+
+def check_no_media(fields: dict[str, Any]) -> None:
+    """Of a row, a message or one of its parts. A flag or a count, such as has_image, holds none."""
+    for name, value in fields.items():
+        is_binary = isinstance(value, dict) and value.keys() == {"bytes", "path"}  # as `datasets` stores them
+        if is_binary or (MEDIA.fullmatch(name) and not re.fullmatch(r"true|false|[\d.]*|\[]|{}", word(fields, name))):
+            hint = f"If it is a column that the text does not need, drop it with columns: {{{name}: null}}"
+            raise UserError(f"{name} holds images, audio or video, and only text can be trained on. {hint}")
 
 
 def flag(row: Row, column: str) -> bool | None:
