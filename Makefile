@@ -5,7 +5,7 @@ DATA_FLAG := $(if $(DATA),--data "$(DATA)")
 # With these, glibc keeps freed memory for the next tensor, which makes training on a CPU faster.
 KEEP_MEMORY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=68719476736
 
-.PHONY: install demo demo-online imdb test test-slow test-gpu test-tpu test-install test-clients sweep-models sweep-templates same-numbers lint rehearse gpu-kit bench bench-gpu bench-rehearsal bench-dry-run bench-losses bench-online bench-hh bench-memory bench-long bench-data bench-checksums
+.PHONY: install demo demo-online imdb test test-slow test-gpu test-tpu test-install test-clients sweep-models sweep-templates same-numbers lint rehearse gpu-kit bench bench-gpu bench-rehearsal bench-dry-run bench-losses bench-online bench-hh bench-precision bench-memory bench-long bench-data bench-checksums
 
 install: .venv/core
 
@@ -117,6 +117,10 @@ bench-losses: .venv/bench
 
 bench-online: .venv/bench
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.online $(DATA_FLAG) $(ARGS)
+
+# ARGS takes train.py's options, such as ARGS=trainer=BasicTrainer.
+bench-precision: .venv/core
+	$(BIN)/python -m benchmarks.precision $(DATA_FLAG) $(ARGS)
 
 bench-hh: .venv/core
 	$(BIN)/python -m benchmarks.hh $(DATA_FLAG)

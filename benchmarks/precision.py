@@ -44,7 +44,7 @@ class GpuProducts(TorchDispatchMode):
 
 @contextmanager
 def as_on_a_gpu() -> Iterator[None]:
-    """A CPU's bfloat16 attention kernel rounds its probabilities and their gradients, as FlashAttention does."""
+    """A CPU's half-precision attention kernel rounds its probabilities and their gradients, as FlashAttention does."""
     with ExitStack() as stack:
         if not torch.cuda.is_available():
             stack.enter_context(patch.object(attention, "attends_faster_in_float32", lambda _: False))
@@ -80,7 +80,7 @@ def measure(name: str, n_pairs: int, overrides: list[str]) -> float:
 
     with tempfile.TemporaryDirectory() as folder:
         settings = ["experiment=pythia28_dpo", f"model.name_or_path={name}", f"local_run_dir={Path(folder) / 'run'}"]
-        settings += ["n_workers=1", "n_examples=0", "n_eval_examples=0", "debug=true"]
+        settings += ["check_precision=false", "n_workers=1", "n_examples=0", "n_eval_examples=0", "debug=true"]
         train.run(compose(*settings, *overrides), work)
     return cosines[0]
 

@@ -3,6 +3,7 @@
 Each segment attends within itself and to its prompt, so the cost follows the examples' own lengths.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -57,28 +58,42 @@ def packed_attention(
         raise Unpackable("its attention does not take one query and one key per token")
     if not isinstance(attention_mask, Window):
         raise Unpackable("it makes its own attention mask")
-    window = attention_mask.size
     scale = scaling or query.shape[-1] ** -0.5
-    query, key, value = for_kernel(query, key, value)
-    if len(segments.key_index) > len(key):  # some prompt serves a second response
-        key, value = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
-
-    if softcap is None and fused_kernel_fits(query, value):
-        output = _attend_fused(query, key, value, segments, scale, window)
-    else:
-        queries = query.split(segments.query_lengths)
-        keys, values = key.split(segments.key_lengths), value.split(segments.key_lengths)
-        pieces = zip(queries, keys, values, strict=True)
-        output = torch.cat([_attend(q, k, v, scale, window, softcap) for q, k, v in pieces])
-    return output[None], None  # [1, tokens, heads, head size]
+    attend = partial(attend_in_segments, segments=segments, scale=scale, window=attention_mask.size, cap=softcap)
+    return in_kernels_dtype(attend, query, key, value)[None], None  # [1, tokens, heads, head size]
 
 
-def for_kernel(query: Tensor, key: Tensor, value: Tensor, centre: Tensor | None = None) -> tuple[Tensor, ...]:
-    """[1, heads, tokens, head size] to [tokens, heads, head size], in the dtype that the model computes in."""
-    dtype = value.dtype  # under autocast, rotary embeddings leave queries and keys in float32
-    if is_unrounded(value):
-        key, dtype = key - (centre_of(key) if centre is None else centre), torch.get_autocast_dtype(key.device.type)
-    return tuple(states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
+def in_kernels_dtype(
+    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, centre: Tensor | None = None
+) -> Tensor:
+    """Given [1, heads, tokens, head size], call `attend` on [tokens, heads, head size]."""
+    if not is_unrounded(value):  # under autocast, rotary embeddings leave queries and keys in float32
+        return attend(*(states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value)))
+    # Such keys need all the bits that a fast kernel has: float16's, and none spent on what they share.
+    key, device = key - (centre_of(key) if centre is None else centre), value.device.type
+    inputs, dtype = (
+        [states.squeeze(0).transpose(0, 1) for states in (query, key, value)],
+        torch.get_autocast_dtype(device),
+    )
+    with torch.autocast(device, enabled=False):
+        output = attend(*(states.half() for states in inputs)).to(dtype)
+    if output.requires_grad:
+        _scale_gradient_between(output, inputs)
+    return output
+
+
+def _scale_gradient_between(output: Tensor, inputs: list[Tensor]) -> None:
+    """Into float16's narrow range, with room for the keys' gradient, which Pythia's queries make far larger."""
+    units: list[Tensor] = []
+
+    def normalised(gradient: Tensor) -> Tensor:
+        units.append(16 * gradient.abs().amax().float().clamp(min=1e-30).log2().ceil().exp2())
+        return gradient / units[-1]
+
+    output.register_hook(normalised)
+    for states in inputs:
+        if states.requires_grad:
+            states.register_hook(lambda gradient: gradient * units[-1])
 
 
 def is_unrounded(value: Tensor) -> bool:
@@ -89,6 +104,19 @@ def is_unrounded(value: Tensor) -> bool:
 def centre_of(key: Tensor) -> Tensor:
     """What the keys share, which softmax ignores. They are [rows, heads, tokens, head size]."""
     return key.detach().mean(2, keepdim=True)
+
+
+def attend_in_segments(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None, cap: float | None
+) -> Tensor:
+    """[tokens, heads, head size] in and out."""
+    if len(segments.key_index) > len(key):  # some prompt serves a second response
+        key, value = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
+    if cap is None and fused_kernel_fits(query, value):
+        return _attend_fused(query, key, value, segments, scale, window)
+    queries = query.split(segments.query_lengths)
+    keys, values = key.split(segments.key_lengths), value.split(segments.key_lengths)
+    return torch.cat([_attend(q, k, v, scale, window, cap) for q, k, v in zip(queries, keys, values, strict=True)])
 
 
 def _attend_fused(

@@ -8,6 +8,7 @@ So attention is one call on the whole row, whose shapes say nothing of the examp
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from leandpo.attention import PACKED, Window, attend_where, for_kernel
+from leandpo.attention import PACKED, Window, attend_where, is_unrounded
 from leandpo.devices import HOST, loss_device, to_device
 from leandpo.examples import Example
 from leandpo.head import Logits
@@ -87,14 +88,15 @@ def fixed_attention(
     visible = (places <= places[:, None]) & (places[:, None] <= until)  # [queries, keys]
     if attention_mask.size:
         visible &= row_positions[:, None] - attention_mask.size < row_positions
-    query, key, value = for_kernel(query, key, value)
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
 
     def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         own = visible[len(keys) - len(queries) : len(keys), : len(keys)]
         return attend_where(own, queries, keys, values, scaling or query.shape[-1] ** -0.5, softcap)
 
     # No kernel takes a soft cap, so every head's scores would be kept.
-    output = attend(query, key, value) if softcap is None else in_blocks(attend, query, key, value, None)
+    with torch.autocast(value.device.type, enabled=False) if is_unrounded(value) else nullcontext():
+        output = attend(query, key, value) if softcap is None else in_blocks(attend, query, key, value, None)
     return output[None], None
 
 

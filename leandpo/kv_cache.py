@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from leandpo.attention import Window, centre_of, for_kernel, is_unrounded, packed_attention
+from leandpo.attention import Window, attend_in_segments, centre_of, in_kernels_dtype, is_unrounded
 from leandpo.devices import to_device
 
 CACHED = "leandpo_cached"
@@ -27,7 +27,7 @@ class SharedCache:
         self.n_slots, self.n_steps, self.device = n_slots, n_steps, device
         self.prompt_of_row = np.arange(len(lengths))
         self.layers: list[list[Tensor]] = []  # keys and values, each [rows, key heads, columns, head size]
-        self.centres: dict[nn.Module, Tensor | None] = {}  # by layer: all its keys have to lose the same one
+        self.centres: dict[nn.Module, Tensor] = {}  # by layer: all its keys have to lose the same one
         self.step = -1
         self.in_prompts = to_device(np.flatnonzero(np.arange(self.width) < self.lengths[:, None]), device)
 
@@ -105,13 +105,17 @@ def cached_attention(
     shared_cache: SharedCache,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    if "segments" in keywords:
-        centre = shared_cache.centres[module] = centre_of(key) if is_unrounded(value) else None
-        shared_cache.add_prompts(*for_kernel(query, key, value, centre)[1:])
-        return packed_attention(module, query, key, value, attention_mask, **keywords)
-    query, key, value = for_kernel(query, key, value, shared_cache.centres[module])
-    scale = keywords.get("scaling") or query.shape[-1] ** -0.5
-    return shared_cache.attend(query, key, value, scale, attention_mask.size, keywords.get("softcap"))[None], None
+    settings = keywords.get("scaling") or query.shape[-1] ** -0.5, attention_mask.size, keywords.get("softcap")
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if "segments" not in keywords:
+            return shared_cache.attend(query, key, value, *settings)
+        shared_cache.add_prompts(key, value)
+        return attend_in_segments(query, key, value, keywords["segments"], *settings)
+
+    if "segments" in keywords and is_unrounded(value):
+        shared_cache.centres[module] = centre_of(key)
+    return in_kernels_dtype(attend, query, key, value, shared_cache.centres.get(module))[None], None
 
 
 AttentionInterface.register(CACHED, cached_attention)

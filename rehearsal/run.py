@@ -31,6 +31,7 @@ from leandpo.data.prepared import PreparedData
 from leandpo.examples import Example
 from leandpo.model import flops, loading
 from leandpo.model.precision import Precision
+from leandpo.model.pythia import has_exact_keys
 from leandpo.planning import plan
 from leandpo.runtime import base, checkpoints, launch, shared_sampling
 from leandpo.runtime.checks import check_config
@@ -67,6 +68,7 @@ class Rehearsal:
     is_packed: bool
     micro_batches: int  # the most in an update
     useful_flops: float  # of the median batch's forward pass
+    has_exact_keys: bool  # so that a quarter of each block's products are in float32
 
     def named(self, name: str) -> list[Phase]:
         return [phase for phase in self.phases if phase.name == name]
@@ -87,7 +89,7 @@ class Rehearsal:
             # Offloaded gradients have to arrive before the host can use them.
             if update.event_waits > self.micro_batches * self.config.trainer.get("cpu_offload", False):
                 faults.append(f"the host waits for {update.event_waits} events in an update")
-            if is_mixed and update.float32_flops > 0.01 * update.flops:
+            if is_mixed and update.float32_flops > (0.01 + 0.25 * self.has_exact_keys) * update.flops:
                 faults.append("a bfloat16 update multiplies in float32")
         return list(dict.fromkeys(faults))
 
@@ -178,7 +180,8 @@ def _train(meter: Meter, planned: plan.Plan, report: Callable[[Rehearsal], None]
             checkpoints.load_exported(Path(job.policy.base), trainer.weights, trust_remote_code=False)
     rounds = max(len(trainer.deal(batch, train=True)) for batch in chosen)
     useful = trainer.flops.forward(chosen[1])
-    report(Rehearsal(config, planned, meter.phases, trainer.policy.packed, rounds, useful))
+    is_exact = has_exact_keys(trainer.policy.model.config, trainer.policy.compute_dtype)
+    report(Rehearsal(config, planned, meter.phases, trainer.policy.packed, rounds, useful, is_exact))
 
 
 def _stand_in_for_weights_and_peers() -> None:

@@ -377,3 +377,20 @@ def test_the_check_covers_4_bit_weights_and_says_when_it_has_no_room(run, tiny, 
     monkeypatch.setattr(devices, "free_memory", lambda *_: 0)
     run(*settings)
     assert "too little free memory to check" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("size", [1e-9, 1, 1e6])
+def test_float16_attention_keeps_a_gradient_of_any_size(size):
+    torch.manual_seed(0)
+    exact = [(torch.randn(1, 2, 9, 8, dtype=torch.float64) + 500 * (n == 1)).requires_grad_() for n in range(3)]
+    ours, above = [each.detach().float().requires_grad_() for each in exact], size * torch.randn(9, 2, 8)
+
+    def attend(*states):
+        return F.scaled_dot_product_attention(*(each.transpose(0, 1) for each in states), is_causal=True).transpose(
+            0, 1
+        )
+
+    with torch.autocast("cpu", torch.bfloat16):
+        attention.in_kernels_dtype(attend, *ours).backward(above.bfloat16())
+    attend(*(each[0].transpose(0, 1) for each in exact)).backward(above.double())
+    assert all((a.grad - b.grad).norm() < 0.01 * b.grad.norm() for a, b in zip(ours, exact, strict=True))

@@ -2,7 +2,7 @@
 
 Its queries and keys are very large, and all keys share most of their size. Rounded as they are, they lose the
 differences that attention depends on, and the gradient is mostly noise. So they are made in float32, and attention
-rounds them only once it has taken out what the keys share.
+rounds them, to float16, only once it has taken out what the keys share.
 """
 
 from collections.abc import Callable, Iterable

@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -16,6 +17,7 @@ from leandpo.architecture import count_frozen, find_blocks, head_of, head_sizes,
 from leandpo.devices import CHUNK_TOKENS
 from leandpo.errors import UserError
 from leandpo.model.flops import Flops
+from leandpo.model.pythia import has_exact_keys
 from leandpo.planning.cards import Card
 
 # The shares of a card's rated FLOPs and bandwidth that kernels reach, and the bytes a second to and from the host.
@@ -41,6 +43,7 @@ class Shape:
     flops: Flops
     heads: int = 1
     key_heads: int = 1
+    has_exact_keys: bool = False  # in mixed precision: see model/pythia.py
 
     @classmethod
     def of(cls, skeleton: PreTrainedModel) -> "Shape":
@@ -76,6 +79,7 @@ class Shape:
             flops=flops,
             heads=heads,
             key_heads=key_heads,
+            has_exact_keys=has_exact_keys(config, torch.bfloat16),
         )
 
     @property
@@ -172,6 +176,8 @@ def kept_by_block(shape: Shape, setup: Setup, row: Row) -> float:
         # Each linear layer gets a copy of its own, from a cast or from dropout, which also keeps a mask.
         copied = shape.linear_inputs - (shape.mlp_width + shape.query_width) * is_full
         inputs = copied * (size + setup.adapter_dropout) - shape.mlp_width * size * (not is_full)
+    if shape.has_exact_keys and size < 4:  # float32 copies of a norm's input and output, in place of the rounded output
+        inputs += shape.width * (8 - size)
     attention = 2 * size * (shape.query_width + shape.key_width * row.keys / row.tokens)
     if setup.on_cpu and size < 4:  # it attends in float32, and the next layer keeps the rounded output
         attention = attention * 4 / size + size * shape.query_width
