@@ -6,7 +6,8 @@ datasets: null
 sources: {}
 # Where hub datasets are kept. null: the run's own local_dirs.
 local_dirs: null
-max_new_tokens: 64
+# null: room for the data's longest response, and 512 tokens at least, within the run's length.
+max_new_tokens: null
 seed: 0
 # Sequences at a time. Lower it to save memory: the samples stay the same.
 batch_size: 32

@@ -37,7 +37,7 @@ def test_a_hub_model_gets_the_numbers_of_the_run_that_starts_from_it(hub, traine
     reward = f"reward_model={reward_model}"
     start, _ = evaluate(trained, reward, "include_start=true", "last_only=true")
     (row,) = evaluate_model("owner/model", pairs, tmp_path / "hub_model", reward)
-    assert row == start | dict.fromkeys(["kl", "kl_stderr", "kl_ci", "kl_margin", "reference"])
+    assert row == start | dict.fromkeys(["kl", "kl_stderr", "kl_margin", "reference"])
     table, differences = tables_of(trained, tmp_path / "hub_model", baseline="owner/model")
     assert list(table) == ["start", "dpo", "owner/model"] and table["owner/model"]["KL"] == ""
     assert table["owner/model"]["Reward"] == table["start"]["Reward"] and differences["start"]["Δ Reward"] == "+0.000"

@@ -1,5 +1,6 @@
 """eval.py, make_pairs.py and report.py, against enumeration, the plain forward pass and a local judge."""
 
+import copy
 import itertools
 import json
 import math
@@ -11,9 +12,10 @@ from pathlib import Path
 import helpers
 import pytest
 import torch
+from filelock import FileLock
 from helpers import Run, compose, plain_logps, plain_model, tiny_tokenizer
 from judge_server import judge_server
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 import eval as eval_script
@@ -21,9 +23,9 @@ import make_pairs
 from leandpo.data.prompts import Prompt
 from leandpo.data.tokenization import Encoder, load_tokenizer
 from leandpo.errors import UserError
-from leandpo.evaluation import groups, intervals, judge, policies, report_command, rewards, tables
+from leandpo.evaluation import frontier, groups, intervals, judge, policies, report_command, rewards, tables
 from leandpo.evaluation.memo import FILE_NAME, Memo
-from leandpo.evaluation.questions import encode_prompts
+from leandpo.evaluation.questions import encode_prompts, text_of
 from leandpo.model import adapters, quantization
 from leandpo.model.weights import Source
 from leandpo.runtime import command
@@ -92,11 +94,66 @@ def test_by_default_a_prompt_is_treated_as_in_training_and_leaves_all_the_room_i
     assert asked(2048, False, [(3, 5), (3, 700), (2000, 60), (2000, 0), (1900, 0)]) == [(3, 701), (3, 701), (1900, 148)]
     assert "2 prompts are skipped: no room" in capsys.readouterr().out
     assert asked(100, True, [(80, 5), (80, 30), (3, 200)]) == [(80, 20), (50, 50), (3, 97)]
+    assert asked(100, False, [(80, 30), (3, 200)]) == [(3, 97)]
     ((length, room),) = asked(100, True, [(60, 5), (60, 30)], as_chat=True)
     assert length > 60 and length + room == 100
     assert asked(100, True, [(80, 5)], 200) == [(50, 200)]
     assert asked(100, True, [(60, 5)], 200, as_chat=True) == [(length, 200)]
     assert asked(2048, False, [(1800, 5), (1900, 5)], 200) == [(1800, 200)]
+
+
+def test_a_policy_that_writes_the_long_chosen_reply_ties_with_it(run, tmp_path, monkeypatch, capsys):
+    reply = " a" * 600
+    for split in ("train", "test"):
+        write_rows(tmp_path / f"{split}.jsonl", [{"prompt": split, "chosen": reply, "rejected": " no"}])
+    folder = run(f"datasets=[{tmp_path}]", "max_length=null").folder
+    tokens = [*tiny_tokenizer().encode(reply), 0]
+    monkeypatch.setattr(policies, "_generate", lambda _, batch, **__: [tokens[:room] for room, *_ in batch])
+    options = ["max_new_tokens=null", "reward_function=test_evaluation.length"]
+    (row,) = evaluate(folder, *options)
+    assert (row["win_rate"], row["finished"], row["max_new_tokens"]) == (0.5, 1, 601)
+    assert "finished 100%" in capsys.readouterr().out
+    rows = pairs_from(tmp_path / "pairs", f"run={folder}", *options, "pairs=list")
+    assert rows[0]["responses"] == [reply] * 4 and "finished 100%" in capsys.readouterr().out
+
+
+def length(prompt, responses, row):
+    return list(map(len, responses))
+
+
+def test_a_default_sample_ends_with_the_runs_length(trained):
+    (row,) = evaluate(trained, "max_new_tokens=null", "last_only=true")
+    ends = {len(tiny_tokenizer().encode(line["prompt"])) + line["length"] for line in samples_of(trained)}
+    assert max(ends) == 64 and row["max_new_tokens"] == 63
+
+
+def test_a_samples_text_is_its_replys_own_words_in_whole_characters():
+    def text(tokenizer, tokens, raw=False):
+        question = policies.TokenizedPrompt(Prompt(0, [{"role": "user", "content": "a"}], None), [1])
+        return text_of(tokenizer, question, tokens, [0], raw)
+
+    tokenizer = copy.deepcopy(tiny_tokenizer())
+    tokenizer.add_tokens(["<|start|>", "<|channel|>", "<|message|>", "<|end|>"], special_tokens=True)
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>"
+        "{{ m.content }}<|end|>{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+    )
+    thought, final = "<|channel|>analysis<|message|>5 or 6", "<|channel|>final<|message|>6"
+    for written, expected in {
+        f"{final}<|endoftext|>": "6",
+        f"{thought}<|end|><|start|>assistant{final}": "6",
+        thought: "",
+        "6": "6",
+    }.items():
+        assert text(tokenizer, tokenizer.encode(written)) == expected
+    assert text(tokenizer, tokenizer.encode("a 天地")[:-1]) == "a 天"
+    assert text(tokenizer, tokenizer.encode(f"{final}天")[:-1], raw=True) == "final6\ufffd"
+
+    vocabulary = {"<eos>": 0, "a": 1} | {f"<0x{byte:02X}>": 2 + byte for byte in range(256)}
+    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = decoders.ByteFallback()  # which gives up on a whole run of bytes
+    by_bytes = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template="{{ messages[0].content }}")
+    assert text(by_bytes, by_bytes.encode("天地")[:-1]) == "天"
 
 
 # ---- KL and sampling
@@ -200,8 +257,9 @@ def test_a_model_against_itself_has_no_kl_and_wins_half(trained, reward_model, t
     itself = [f"against={trained}", f"reference={twin}", f"datasets=[{prompts}]", "batch_size=200"]
     evaluate(trained / "LATEST", f"reward_model={reward_model}", *itself)
     (row,) = Run(trained).read("eval.jsonl")
-    assert (row["kl"], row["kl_ci"], row["n_prompts"], row["ties"]) == (0, [0, 0], 200, 0)
-    assert row["win_rate_ci"][0] < 0.5 < row["win_rate_ci"][1] < row["win_rate_ci"][0] + 0.15
+    assert (row["kl"], row["kl_margin"], row["n_prompts"], row["ties"]) == (0, 0, 200, 0)
+    assert abs(row["win_rate"] - 0.5) < row["win_rate_margin"] < 0.075
+    assert not [key for key in row if key.endswith("_ci")]
 
 
 # ---- Runs, rewards and finished work
@@ -256,6 +314,113 @@ def test_other_prompts_are_asked_only_if_the_run_did_not_train_on_them(trained, 
     assert "15 prompts are left out" in (printed := capsys.readouterr().out) and "broken Unicode" in printed
 
 
+def test_no_model_is_asked_what_it_or_a_run_before_it_trained_on(trained, run, pairs, tiny, reward_model, tmp_path):
+    def asked(*options):
+        output = tmp_path / f"results{next(numbers)}"
+        named = [f"datasets=[{mixed}]", f"output={output}", "max_new_tokens=1", f"reward_model={reward_model}"]
+        eval_script.evaluate(compose([*named, *options], "eval"))
+        return {line["prompt"] for line in samples_of(output, 0)}
+
+    numbers, new = itertools.count(), [{"prompt": f"new {n}", "chosen": " a", "rejected": " b"} for n in range(4)]
+    mixed = write_rows(tmp_path / "mixed.jsonl", Run(pairs).read("train.jsonl") + new)
+    unseen = {row["prompt"] for row in new}
+    assert asked(f"model.name_or_path={trained}/LATEST") == unseen
+    assert asked(f"model.name_or_path={shutil.copytree(trained / 'LATEST', tmp_path / 'a/copy')}") == unseen
+    assert asked(f"model.name_or_path={tiny()}", f"against={trained}/step-14") == unseen
+    data = write_rows(tmp_path / "second.jsonl", new[:1])
+    second = run(f"model.archive={trained}/LATEST", f"datasets=[{data}]", "n_eval_examples=0").folder
+    assert asked(f"model.name_or_path={second}/LATEST") == unseen - {"new 0"}
+    options = [f"model.name_or_path={trained}/LATEST", "datasets=[a]", f"+sources.a={{path: {mixed}, holdout: 0.9}}"]
+    pairs_from(tmp_path / "pairs", *options, "pairs=list")
+    assert {row["prompt"] for row in Run(tmp_path / "pairs").read("test.jsonl")} <= unseen
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    def unpack(name):
+        shutil.unpack_archive(helpers.ROOT / f"tests/released/{name}.tar.xz", tmp_path, filter="data")
+        monkeypatch.chdir(tmp_path)
+        for module in (policies, frontier):
+            monkeypatch.setattr(module, "EDITS", [])
+
+    return unpack
+
+
+def test_a_stored_runs_samples_are_reused_without_the_prompt_that_it_trained_on(released, monkeypatch):
+    released("6be426d")
+    folder = Path("sweep/loss.beta=0.1,seed=0")
+    before = {line["prompt"]: line for line in samples_of(folder, 8)}
+    monkeypatch.setattr(policies.Policy, "scorer", None)
+    assert [row["n_prompts"] for row in evaluate(folder, "include_start=true", "reward_model=judge")] == [4, 4]
+    assert {line["prompt"].split()[0] for line in samples_of(folder, 8)} == {"p16", "p17", "p18", "p19"}
+    assert all(line["kl"] == before[line["prompt"]]["kl"] for line in samples_of(folder, 8))
+
+
+def test_a_run_with_no_record_of_its_prompts_is_checked_by_its_old_tokens_or_refused(released):
+    released("6dd3ac1-chat")
+    assert evaluate(Path("run"), "last_only=true")[0]["n_prompts"]
+    shutil.rmtree("cache")
+    for options in ([], ["datasets=[chats.jsonl]"]):
+        with pytest.raises(UserError, match="nothing tells what it trained on"):
+            evaluate(Path("run"), *options)
+
+
+def test_bare_questions_are_asked_through_the_models_template(tiny, tmp_path):
+    data = write_rows(tmp_path / "questions.jsonl", [{"prompt": "Why?"}])
+    options = [f"model.name_or_path={tiny()}", f"datasets=[{data}]", "max_new_tokens=1", "++model.chat_template=chatml"]
+    eval_script.evaluate(compose([*options, f"output={tmp_path / 'results'}"], "eval"))
+    (row,), (line,) = pairs_from(tmp_path / "pairs", *options, "pairs=list"), samples_of(tmp_path / "results", 0)
+    assert row["prompt"] == line["prompt"] == [{"role": "user", "content": "Why?"}]
+
+
+@pytest.mark.parametrize("step", ["checked", "sample_several"])
+def test_a_checkpoint_may_be_deleted_at_any_moment_and_all_share_a_tokenizer(step, trained, monkeypatch):
+    original, tokenizers = getattr(policies.Policy, step), []
+
+    def deleting(policy, *arguments):
+        tokenizers.append(policy.tokenizer)
+        shutil.rmtree(trained / "step-14", ignore_errors=True)
+        assert policy.source.config()
+        return original(policy, *arguments)
+
+    monkeypatch.setattr(policies.Policy, step, deleting)
+    assert [row["examples"] for row in evaluate(trained)] == [15]
+    assert step == "checked" or tokenizers[0] is tokenizers[1]
+
+
+def test_texts_that_are_too_long_for_a_reward_model_give_no_figure(trained, reward_model, tmp_path, capsys):
+    short = save_classifier(tmp_path / "short", max_position_embeddings=24)
+    rows = [{"prompt": f"{n}" + " a" * 40 * (n < 2), "chosen": " yes", "rejected": " no"} for n in range(40)]
+    few, many = (f"datasets=[{write_rows(tmp_path / f'{n}.jsonl', rows[:n])}]" for n in (40, 20))
+    options = ["last_only=true", "max_new_tokens=2"]
+    (row,) = evaluate(trained, *options, few, f"reward_model={short}")
+    whole = [line for line in samples_of(trained) if len(line["prompt"]) < 3]
+    expected = plain_scores(short, [line["prompt"] + line["sample"] for line in whole]).mean().item()
+    assert (row["unscored"], row["unusable"], row["corrected"]) == (2, 2, True)
+    assert row["reward"] == pytest.approx(expected, abs=1e-5) and row["win_rate"] is not None
+    (row,) = evaluate(trained, *options, many, f"reward_model={short}")
+    assert row["reward"] is row["win_rate"] is None and "There is no reward: for over 5%" in capsys.readouterr().out
+    _, best = evaluate(
+        trained, *options, many, f"reward_model={reward_model}", f"best_of_model={short}", "best_of=[1,2]"
+    )
+    assert best["reward"] is best["kl"] is best["win_rate"] is None
+
+    options = [f"run={trained}", f"reward_model={short}", "max_new_tokens=2", "+sources.a.holdout=0", "datasets=[a]"]
+    made = pairs_from(tmp_path / "few", *options, f"+sources.a.path={tmp_path / '40.jsonl'}")
+    assert max(len(row["prompt"]) for row in made) == 2 and "8 samples that are too long" in capsys.readouterr().out
+    with pytest.raises(UserError, match="8 of 80 samples are too long"):
+        pairs_from(tmp_path / "many", *options, f"+sources.a.path={tmp_path / '20.jsonl'}")
+
+
+@pytest.mark.parametrize("name", ["eval.jsonl", "eval_samples/step-15_temperature-1.0.jsonl"])
+def test_a_users_file_in_a_runs_folder_is_not_overwritten(name, trained, no_weights):
+    no_weights()
+    (trained / name).parent.mkdir(exist_ok=True)
+    write_rows(trained / name, [{"prompt": "mine"}])
+    with pytest.raises(UserError, match="was not written by eval.py"):
+        evaluate(trained)
+
+
 def test_an_adapter_as_the_reference_is_put_on_its_own_base(run):
     start = run("adapter=lora", "n_examples=7").folder / "LATEST"
     first = run("model.name_or_path=null", f"model.archive={start}", "n_examples=7").folder
@@ -265,15 +430,16 @@ def test_an_adapter_as_the_reference_is_put_on_its_own_base(run):
     assert run(*second).series("loss/eval") == pytest.approx(Run(first).series("loss/eval")[-1:])
 
 
-def test_a_classifier_gives_its_labels_probability_and_keeps_the_end_of_a_long_text(tmp_path):
+def test_a_classifier_gives_its_labels_probability_and_scores_no_text_in_part(tmp_path):
     labels = dict(num_labels=3, id2label={0: "sad", 1: "POSITIVE", 2: "odd"}, max_position_embeddings=6)
     folder = save_classifier(tmp_path, **labels)
-    last_six = tiny_tokenizer().decode(tiny_tokenizer().encode(" the" * 50 + " dog")[-6:])
-    expected = plain_scores(folder, ["a cat", last_six]).softmax(1)
+    expected = plain_scores(folder, ["a cat"]).softmax(1)
+    texts = [Prompt(1, " the" * 6, None), Prompt(0, "a", None)], [" dog", " cat"]
     for column, options in [(1, []), (2, ["reward_label=Odd"])]:
         model = rewards.RewardModel(compose([f"reward_model={folder}", *options], "eval"))
-        scores = model.rewards([Prompt(0, "a", None), Prompt(1, " the" * 50, None)], [" cat", " dog"], Memo(tmp_path))
-        assert scores == pytest.approx(expected[:, column].tolist(), abs=1e-5)
+        assert model.usable_rewards(*texts, Memo(tmp_path)) == [None, pytest.approx(expected[0, column].item())]
+    with pytest.raises(UserError, match="reads 6 tokens, too few for a sample of ' the the"):  # as in online training
+        model.rewards(*texts, Memo(None))
     with pytest.raises(UserError, match="one of sad, positive, odd"):
         rewards.RewardModel(compose([f"reward_model={folder}", "reward_label=happy"], "eval"))
 
@@ -300,6 +466,7 @@ def test_mistakes_are_named_before_any_weights_load(trained, tiny, reward_model,
         ("temperatures=[-1]", "temperature must be"),
         ("include_start=no", "true or false"),
         ("max_new_tokens=5000", "does not fit"),
+        (f"reference={tiny('gpt2', max_position_embeddings=8)}", "has 8 positions"),
         (f"reward_model={tiny()}", "not a sequence classifier"),
         (f"against={trained}", "set reward_model, reward_function or judge.model"),
         ("judge.model=any", "set OPENAI_API_KEY"),
@@ -343,7 +510,7 @@ def test_the_judge_is_asked_in_both_orders_and_its_key_is_kept_nowhere(trained, 
         options = ["last_only=true", "judge.model=local", f"judge.base_url={address}", "judge.max_retries=0"]
         (row,) = evaluate(trained, *options)
         assert evaluate(trained, *options) == [row]
-    assert [row[name] for name in ("wins", "ties", "losses", "unusable", "win_rate")] == [2, 1, 1, 1, 2.5 / 4]
+    assert [row[name] for name in ("wins", "ties", "losses", "unusable", "win_rate")] == [2, 1, 1, 1, None]
     orders = {(each["texts"]["response_a"], each["texts"]["response_b"]) for each in requests}
     assert len(requests) == 10 + 1 and orders == {(b, a) for a, b in orders}
     assert {(r["path"], r["key"], r["model"], r["temperature"]) for r in requests} == {
@@ -365,6 +532,33 @@ def test_a_failing_judge_loses_no_verdict_and_shows_no_key(trained, monkeypatch,
             assert KEY not in str(failure.value)
         assert [evaluate(trained, *options)[0]["unusable"] for _ in range(2)] == [1, 0]  # a refusal is asked again
     assert len(requests) == 13 and KEY not in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    "refusal", [(400, {}), (403, {}), (422, {}), (200, {"error": {"message": "flagged"}})], ids=str
+)
+def test_a_few_refusals_are_left_out_and_many_leave_no_win_rate(refusal, capsys):
+    def rate(n_refused):
+        def reply(texts):
+            return refusal if len(texts["prompt"]) > 20 - n_refused else "Verdict: tie"
+
+        with judge_server(reply) as (address, _):
+            options = compose(["judge.model=local", f"judge.base_url={address}"], "eval")
+            prompts = [Prompt(n, "a" * n, None) for n in range(1, 21)]
+            verdicts = judge.Judge(options.judge).compare(prompts, ["x"] * 20, ["y"] * 20, Memo(None))
+        row = frontier.summary([{"win": each.points, "finished": True} for each in verdicts])
+        return row["win_rate"], row["unusable"]
+
+    assert (rate(1), rate(15)) == ((0.5, 1), (None, 15))
+    assert "the judge refused a request" in capsys.readouterr().out
+
+
+def test_a_failure_of_the_judge_keeps_the_other_replies_of_its_batch(tmp_path):
+    with judge_server(lambda texts: (500, {}) if texts["response_a"] == "x" else "Verdict: A") as (address, _):
+        options = compose(["judge.model=local", f"judge.base_url={address}", "judge.max_retries=0"], "eval")
+        with pytest.raises(UserError, match="status 500"):
+            judge.Judge(options.judge).compare([Prompt(0, "a", None)], ["x"], ["y"], Memo(tmp_path))
+    assert list(Memo(tmp_path).values.values()) == ["Verdict: A"]
 
 
 # ---- Making pairs
@@ -400,11 +594,40 @@ def test_pairs_are_ranked_samples_that_train_the_next_round(trained, reward_mode
         pairs_from(trained, *options)
 
 
+def test_a_folder_of_pairs_has_one_writer_and_keeps_what_a_user_put_there(trained, tmp_path):
+    output, options = tmp_path / "pairs", [f"run={trained}", "pairs=list", "n_prompts=1", "n_test_prompts=0"]
+    output.mkdir()
+    with FileLock(output / ".output.lock"), pytest.raises(UserError, match="another command is writing"):
+        pairs_from(output, *options)
+    (output / "made_with.yaml").write_text("love: true\n")
+    with pytest.raises(UserError, match="not an empty folder"):
+        pairs_from(output, *options)
+    (output / "made_with.yaml").unlink()
+    scored = [row | {"scores": [1, 2, 3, 4]} for row in pairs_from(output, *options)]
+    write_rows(output / "train.jsonl", scored)
+    assert pairs_from(output, *options) == scored
+    (output / "train.jsonl").rename(output / "test.jsonl")
+    with pytest.raises(UserError, match="holds a test.jsonl but no train.jsonl"):
+        pairs_from(output, *options)
+
+
+@pytest.mark.parametrize("is_run", [True, False])
+def test_pairs_are_sampled_from_their_whole_prompt_and_keep_any_column(is_run, trained, tiny, tmp_path, monkeypatch):
+    row, asked, generate = {"prompt": " a" * 600, "note": "half \ud83d"}, [], policies._generate
+    monkeypatch.setattr(policies, "_generate", lambda p, batch, **k: asked.extend(batch) or generate(p, batch, **k))
+    options = [f"run={trained}" if is_run else f"model.name_or_path={tiny()}", "reward_function=test_evaluation.length"]
+    (made,) = pairs_from(
+        tmp_path / "pairs", *options, f"datasets=[{write_rows(tmp_path / 'a.jsonl', [row])}]", "pairs=list"
+    )
+    assert row.items() <= made.items() and {len(tokens) for *_, tokens in asked} == {600}
+
+
 def test_pairs_from_a_plain_model_keep_their_conversations(tiny, reward_model, arguments, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     chats = [[{"role": "system", "content": "good"}, {"role": "user", "content": word}] for word in ("cat", "dog")]
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": turns} for turns in chats])
-    options = [f"model.name_or_path={tiny()}", f"datasets=[{prompts}]", f"reward_model={reward_model}", "n_samples=2"]
+    options = [f"model.name_or_path={tiny()}", f"+sources.a={{path: {prompts}, holdout: 0}}", "datasets=[a]"]
+    options += [f"reward_model={reward_model}", "n_samples=2"]
     rows = pairs_from(tmp_path / "pairs", *options)
     assert sorted((row["prompt"] for row in rows), key=str) == chats
     example = helpers.data_of(arguments(f"datasets=[{tmp_path / 'pairs'}]", "n_eval_examples=0")).train[0]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from leandpo.evaluation.intervals import difference, estimate, mean_of_seeds, student_t, summarize, wilson, with_margin
+from leandpo.evaluation.intervals import difference, estimate, mean_of_seeds, student_t, summarize, with_margin
 
 T_TABLE = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764, 10: 2.2281, 30: 2.0423, 120: 1.9799, 10**6: 1.9600}
 
@@ -33,7 +33,6 @@ def test_one_run_gets_the_t_interval_in_eval_and_in_the_report():
 @pytest.mark.parametrize("n_right, interval", [(48, [0.9259, 1]), (42, [0.7530, 0.9414]), (0, [0, 0.0741])])
 def test_a_rate_gets_the_longer_side_of_wilsons_interval(n_right, interval):
     values, rate = [1.0] * n_right + [0.0] * (48 - n_right), n_right / 48
-    assert wilson(rate, 48) == pytest.approx(interval, abs=1e-4)
     longer = max(rate - interval[0], interval[1] - rate)
     assert of_seeds([values] * 3, is_rate=True).margin == pytest.approx(longer, abs=1e-4)
     assert summarize("reward", values)["reward_margin"] == pytest.approx(longer, abs=1e-4)  # it passes or fails

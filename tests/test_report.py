@@ -237,6 +237,49 @@ def test_a_judge_that_likes_length_shows_in_the_win_rate_by_length(sweep, drawn)
     assert ys[0].margin == estimate([0.0, 0.0], is_rate=True).margin
 
 
+def test_the_table_shows_the_share_that_finished_and_no_win_rate_of_too_few_verdicts(sweep, capsys):
+    *_, row = Run(sweep / "a0").read("eval.jsonl")
+    write_rows(sweep / "a0/eval.jsonl", [row | {"finished": 0.4, "unusable": 3}])
+    table = tables_of(sweep / "a0", sweep / "b0")[0]
+    assert (table["dpo β=0.1"]["Finished"], table["dpo β=0.1"]["Win rate"]) == ("0.40", "")
+    assert "3 of its verdicts are unusable" in capsys.readouterr().out
+
+
+def test_limits_that_cut_nothing_may_differ_but_a_corrected_reward_meets_no_older_one(sweep):
+    def report(ours, theirs):
+        write_rows(sweep / "a0/eval.jsonl", [row | ours])
+        write_rows(sweep / "a1/eval.jsonl", [row | theirs])
+        return tables_of(sweep / "a0", sweep / "a1")[0]["dpo"]["Seeds"]
+
+    *_, row = Run(sweep / "a0").read("eval.jsonl")
+    del row["corrected"], row["checkpoint_hash"]
+    assert report({"finished": 1, "max_new_tokens": 512}, {"finished": 1}) == report({"corrected": False}, {}) == "2"
+    with pytest.raises(UserError, match="another max_new_tokens"):
+        report({"finished": 1, "max_new_tokens": 512}, {"finished": 0.5})
+    with pytest.raises(UserError, match="another reward_model"):
+        report({"corrected": True}, {})
+
+
+@pytest.mark.parametrize("n_eval", [2, 0])
+def test_an_online_run_whose_samples_all_tie_is_shown_at_its_end_with_its_reward(n_eval, run):
+    options = ["online.n_samples=2", "online.max_new_tokens=1", "online.reward_function=test_report.solved"]
+    row = tables_of(run(*options, f"n_eval_examples={n_eval}").folder)[0]["dpo"]
+    assert (row["Examples"], row.get("Held-out reward")) == ("15", "1.000" if n_eval else None)
+
+
+def solved(prompt, responses, row):
+    return [1] * len(responses)
+
+
+def test_a_report_replaces_only_its_own_files(sweep):
+    assert tables_of(sweep / "a0") != tables_of(sweep / "a0", sweep / "a1")
+    (sweep / "report/results.tex").write_text("my own table")
+    before = (sweep / "report/results.md").read_text()
+    with pytest.raises(UserError, match="holds results.tex, not as a report left it"):
+        tables_of(sweep / "b0")
+    assert [(sweep / f"report/results.{kind}").read_text() for kind in ("tex", "md")] == ["my own table", before]
+
+
 def test_eleven_runs_and_their_start_share_no_colour():
     assert len({plots.style_of(number)["color"] for number in range(plots.START_STYLE, 11)}) == 12
 

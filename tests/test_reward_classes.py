@@ -67,22 +67,20 @@ def plain(model, rows=ROWS):
     return pytest.approx([output["logits"].item() for output in outputs], abs=1e-5)
 
 
-@pytest.mark.parametrize("pad_token_id, batch_size", [(0, 3), (1, 1)])
-def test_a_gated_model_gives_its_score(pad_token_id, batch_size, tmp_path, monkeypatch):
+@pytest.mark.parametrize("pad_token_id", [0, 1])
+def test_a_gated_model_gives_its_score(pad_token_id, tmp_path, monkeypatch):
     monkeypatch.delattr(modeling_llama, "LLAMA_INPUTS_DOCSTRING", raising=False)
     old_import = "from transformers.models.llama.modeling_llama import LLAMA_INPUTS_DOCSTRING"
     original = save(tmp_path, Gated, CLASSIFIER, old_import, num_labels=1, pad_token_id=pad_token_id)
     model = opened(tmp_path, TRUST)
     assert rewards_of(model, tmp_path) == plain(original)
-    assert model.batch_size == batch_size
 
 
-def test_the_reward_token_ends_every_text_even_a_cut_one(tmp_path):
-    original = save(tmp_path, Value, reward_token_id=7, max_position_embeddings=10)
-    assert min(map(len, ROWS)) < 9 < max(map(len, ROWS))
-    model = opened(tmp_path, TRUST)
-    assert rewards_of(model, tmp_path) == plain(original, [[*row[-9:], 7] for row in ROWS])
-    assert model.batch_size == 3
+def test_the_reward_token_ends_every_text_and_counts_towards_its_length(tmp_path):
+    original = save(tmp_path, Value, reward_token_id=7, max_position_embeddings=len(ROWS[2]))
+    asked = [Prompt(0, ASKED[index], None) for index in (0, 2)]
+    short, full = opened(tmp_path, TRUST).usable_rewards(asked, [" yes"] * 2, Memo(None))
+    assert [short] == plain(original, [[*ROWS[0], 7]]) and full is None
 
 
 def test_a_reward_token_is_not_doubled(tmp_path):
@@ -90,20 +88,19 @@ def test_a_reward_token_is_not_doubled(tmp_path):
     assert rewards_of(opened(tmp_path, TRUST), tmp_path) == plain(original)
 
 
-@pytest.mark.parametrize("gives, batch_size", [("tensor", 3), ("score", 3), ("last position", 1)])
-def test_other_outputs_and_a_class_that_reads_padding(gives, batch_size, tmp_path):
+@pytest.mark.parametrize("gives", ["tensor", "score", "last position"])
+def test_other_outputs_and_a_class_that_reads_padding(gives, tmp_path):
     original = save(tmp_path, Value)
     change_config(tmp_path, gives=gives)
     model = opened(tmp_path, TRUST)
     assert rewards_of(model, tmp_path) == plain(original)
-    assert model.batch_size == batch_size
 
 
 @pytest.mark.parametrize(
     "kind, gives, message",
     [
         (Value, "tokens", "must give one number per text"),
-        (Value, "objectives", r"must give one number per text, but gives \[3, 3\] for 3"),
+        (Value, "objectives", r"must give one number per text, but gives \[1, 3\] for 1"),
         (Value, "unnamed", "no tensor named score or logits"),
         (ValueForSequenceClassification, "tokens", "must give one number per text"),
     ],

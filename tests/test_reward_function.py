@@ -129,6 +129,8 @@ def test_scores_are_numbers_in_any_sequence_and_all_else_is_one_line(rule):
         "[1, np.nan]": "the score nan",
         "torch.tensor([1, -torch.inf])": "the score -inf",
         "[1, 10**400]": "the score 1000",
+        "[1, -1e39]": "the score -1e+39",
+        "[1, 1e20]": "the score 1e+20",  # its square, in the gradient's norm, overflows
         "[1, None]": "the score None",
         "['1', '0']": "the score '1'",
         "np.ones((2, 2))": "the score [1.0, 1.0]",

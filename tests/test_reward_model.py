@@ -1,5 +1,6 @@
 """loss=reward_model: trained on the packed row, and read by transformers' own classifier."""
 
+import copy
 import json
 
 import helpers
@@ -8,13 +9,16 @@ import torch
 from data_helpers import assistant, user, write_jsonl
 from helpers import relative_error, weights_in
 from plain_training import SPLIT, TWO_ACCUMULATED
+from test_evaluation import save_classifier
 from test_resume import assert_identical, cut_back
+from tokenizers.processors import TemplateProcessing
 from torch.nn.functional import logsigmoid
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from leandpo import reward_model
 from leandpo.data.prompts import Prompt
 from leandpo.errors import UserError
+from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.rewards import RewardModel
 from leandpo.losses import LossOutput
 from leandpo.runtime.merging import merge
@@ -59,10 +63,16 @@ def test_an_update_is_that_of_the_classifier_one_sequence_at_a_time(architecture
 ANSWERS = [(" yes", " no very bad"), (" good good cat", " no")]
 
 
+def write_splits(folder, rows):
+    """The rows are held out, and the same responses to other prompts are trained on."""
+    write_jsonl(folder / "test.jsonl", rows)
+    other = {str: "the tree", list: [user("the tree")]}
+    write_jsonl(folder / "train.jsonl", [row | {"prompt": other[type(row["prompt"])]} for row in rows])
+
+
 def write_rows(folder, prompts):
     rows = [{"prompt": prompt, "chosen": a, "rejected": b} for prompt, (a, b) in zip(prompts, ANSWERS, strict=True)]
-    for split in ("train", "test"):
-        write_jsonl(folder / f"{split}.jsonl", rows)
+    write_splits(folder, rows)
     return f"datasets=[{folder}]"
 
 
@@ -99,8 +109,7 @@ def test_a_chat_is_read_where_its_template_ends(run, tmp_path):
     rows = [
         {"prompt": prompt, "chosen": reply, "rejected": "no"} for prompt, reply in zip(prompts, replies, strict=True)
     ]
-    for split in ("train", "test"):
-        write_jsonl(tmp_path / f"data/{split}.jsonl", rows)
+    write_splits(tmp_path / "data", rows)
     trained = run(LOSS, f"datasets=[{tmp_path / 'data'}]", "model.chat_template=chatml")
     folder, expected = trained.folder / "LATEST", trained.series("rewards_eval/chosen")[-1]
     chats = [[*prompt, assistant(reply)] for prompt, reply in zip(prompts, replies, strict=True)]
@@ -114,8 +123,7 @@ def test_eval_writes_chats_and_plain_texts_as_training_did(run, tmp_path):
     (file := tmp_path / "chat.jinja").write_text(template + "{{ 'assistant: ' if add_generation_prompt }}")
     chat = {"prompt": [user("the cat")], "chosen": "yes", "rejected": "no", "chat_template_kwargs": {"style": "very "}}
     for name, row in {"chats": chat, "texts": {"prompt": "a dog", "chosen": " sat", "rejected": " no"}}.items():
-        for split in ("train", "test"):
-            write_jsonl(tmp_path / f"{name}/{split}.jsonl", [row])
+        write_splits(tmp_path / name, [row])
     options = [f"model.chat_template={file}", "+model.chat_template_kwargs.mark=' good '"]
     trained = run(LOSS, f"datasets=[{tmp_path / 'chats'},{tmp_path / 'texts'}]", *options)
     model = RewardModel(helpers.compose([f"reward_model={trained.folder / 'LATEST'}"], "eval"))
@@ -124,20 +132,63 @@ def test_eval_writes_chats_and_plain_texts_as_training_did(run, tmp_path):
     assert sum(rewards) / 2 == pytest.approx(trained.series("rewards_eval/chosen")[-1], abs=1e-5)
 
 
-def test_a_start_models_head_is_taken_from_any_file_and_never_for_a_language_models(run, tiny, tmp_path, capsys):
+def test_a_start_models_head_is_taken_from_any_file_and_never_for_a_language_models(run, tiny, tmp_path):
     trained = run(LOSS, f"model.name_or_path={tiny('gpt2')}")
     model, other = classifier_in(trained.folder / "LATEST"), tmp_path / "other"
-    model.config.pad_token_id = 1
     model.config.save_pretrained(other)
     helpers.tiny_tokenizer().save_pretrained(other)
     torch.save(model.state_dict(), other / "pytorch_model.bin")
     going_on = run(LOSS, f"model.name_or_path={other}", "n_examples=0", "seed=1")
     assert going_on.series("loss/eval") == pytest.approx(trained.series("loss/eval")[-1:], abs=1e-5)
-    assert "skips a final EOS" in capsys.readouterr().out
-    run(f"model.name_or_path={other}", "n_examples=0")
-    assert "takes a reward model for a language model" in capsys.readouterr().out
+    with pytest.raises(UserError, match="is a reward model, whose LM head was not trained"):
+        run(f"model.name_or_path={other}", "n_examples=0")
     with pytest.raises(UserError, match="frozen.teacher is a reward model"):
         run(f"+model.frozen.teacher={other}")
+
+
+def test_a_model_that_does_not_pad_with_eos_is_read_and_trained_at_eos(run, tmp_path):
+    """As TRL's trainer leaves one, which ends each plain text with EOS."""
+    start, prompts, chosen = tmp_path / "start", ["the cat", "a dog"], [a for a, _ in ANSWERS]
+    settings = dict(helpers.GQA, vocab_size=290, num_labels=1, pad_token_id=289, tie_word_embeddings=True)
+    AutoModelForSequenceClassification.from_config(AutoConfig.for_model("llama", **settings)).save_pretrained(start)
+    tokenizer = copy.deepcopy(helpers.tiny_tokenizer())
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    tokenizer.save_pretrained(start)
+
+    def plain(folder, end):
+        texts = [prompt + response + end for prompt, response in zip(prompts, chosen, strict=True)]
+        return classifier_in(folder)(**tokenizer(texts, padding=True, return_tensors="pt")).logits[:, 0].tolist()
+
+    at_eos = plain(start, tokenizer.eos_token)
+    assert rewards_by_eval(start, prompts, chosen) == pytest.approx(at_eos, abs=1e-5)
+    assert at_eos != pytest.approx(plain(start, ""), abs=0.01)
+    trained = run(LOSS, write_rows(tmp_path / "data", prompts), f"model.name_or_path={start}")
+    first, last = trained.series("rewards_eval/chosen")
+    assert first == pytest.approx(sum(at_eos) / 2, abs=1e-5)
+    assert sum(rewards_by_eval(trained.folder / "LATEST", prompts, chosen)) / 2 == pytest.approx(last, abs=1e-5)
+
+
+@pytest.mark.parametrize("reward_input", ["chat", "text"])
+@pytest.mark.parametrize("bos", ["<s>", ""])
+def test_a_templated_prompt_gets_one_bos_and_one_template(reward_input, bos, tmp_path):
+    tokenizer = copy.deepcopy(helpers.tiny_tokenizer())
+    tokenizer.add_special_tokens({"bos_token": "<s>", "extra_special_tokens": ["<|user|>", "<|assistant|>"]})
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", None, [("<s>", tokenizer.bos_token_id)])
+    tokenizer.chat_template = "<s>{% for m in messages %}<|{{ m.role }}|> {{ m.content + eos_token }}{% endfor %}"
+    save_classifier(tmp_path, "llama", vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(tmp_path)
+    model = RewardModel(helpers.compose([f"reward_model={tmp_path}", f"reward_input={reward_input}"], "eval"))
+    prompt = Prompt(0, f"{bos}<|user|> cat<|endoftext|><|assistant|>", None)
+    expected = classifier_in(tmp_path)(
+        **tokenizer.apply_chat_template([user("cat"), assistant("yes")], return_tensors="pt")
+    )
+    if bos and reward_input == "text":  # what was kept under this text alone is of two BOS
+        Memo(tmp_path).get("Rewards", model.setting, [[prompt.followed_by(" yes")]], lambda _: [99.0], 1)
+    assert model.rewards([prompt], [" yes"], Memo(tmp_path)) == pytest.approx(expected.logits[0].tolist(), abs=1e-5)
+    assert model.corrects([prompt]) == (reward_input == "chat" or bool(bos))
+    if reward_input == "chat":
+        with pytest.raises(UserError, match="another chat template"):
+            model.corrects([Prompt(0, "<|im_start|>user\ncat<|im_end|>\n<|im_start|>assistant\n", None)])
 
 
 class WithBias(reward_model.RewardModel):

@@ -34,9 +34,9 @@ def sizes_and_picker(options: DictConfig, reward: Reward | None) -> tuple[list[i
         raise UserError(str(error).replace("reward_model=", "best_of_model=")) from None
 
 
-def picks(scores: Sequence[Sequence[float]], n: int) -> list[int]:
-    """Of equals the first, which is as good as a coin: they were drawn alike."""
-    return [max(range(n), key=own.__getitem__) for own in scores]
+def picks(scores: Sequence[Sequence[Any]], n: int) -> list[int | None]:
+    """Of equals the first, which is as good as a coin: they were drawn alike. None if a sample has no score."""
+    return [None if None in own[:n] else max(range(n), key=own.__getitem__) for own in scores]
 
 
 def kl_bounds(

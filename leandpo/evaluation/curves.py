@@ -16,6 +16,7 @@ from leandpo.runtime.by_example import read_by_example
 
 EVALUATED = ("kl", "length", "reward", "win_rate")
 JUDGED = "counters/judged"  # the prompts that a win rate rests on
+FINISHED = "counters/finished"  # the share of the samples
 LENGTH_BINS = 4
 
 Row = dict[str, Any]
@@ -27,18 +28,24 @@ def has_win_rate(row: Row) -> bool:
     return row.get("win_rate") is not None
 
 
-def read_curves(metrics: list[Row], results: list[Row], folder: Path | None = None) -> dict[str, Curve]:
+def lines_of(row: Row) -> list[Row]:
+    """One for each prompt, unless that file is gone."""
+    return read_lines(samples_file(row["folder"], row))
+
+
+def read_curves(metrics: list[Row], results: list[Row], folder: Path) -> dict[str, Curve]:
     """From a run's rows of metrics.jsonl and eval.jsonl. Its folder has the values behind them."""
     curves: dict[str, Curve] = defaultdict(dict)
-    by_example = read_by_example(folder) if folder and metrics else {}
+    by_example = read_by_example(folder) if metrics else {}
     for record in metrics:
         examples = record["counters/examples"]
         for name, value in record.items():
             curves[name][examples] = held_out(name, value, by_example.get(examples, {}))
     for row in results:
-        if has_win_rate(row) and "wins" in row:
+        if has_win_rate(row):
             curves[JUDGED][row["examples"]] = Estimate(n_judged(row), None)
-        lines = read_lines(samples_file(folder, row)) if folder else []
+        curves[FINISHED][row["examples"]] = Estimate(row["finished"], None)
+        lines = lines_of(row)
         for name in EVALUATED:
             if row.get(name) is not None:
                 basis = frozenset([row["reference"]] if name == "kl" and row.get("reference") else [])
@@ -63,7 +70,7 @@ def sampled(name: str, row: Row, lines: list[Row]) -> Estimate:
         return estimate(values, is_rate=is_win_rate or is_pass_or_fail(name, values))
     margin, stderr = row.get(f"{name}_margin"), row.get(f"{name}_stderr")
     if margin is None and stderr is not None:  # an earlier release wrote none
-        n = n_judged(row) if is_win_rate and "wins" in row else row["n_prompts"]
+        n = n_judged(row) if is_win_rate else row["n_prompts"]
         margin = margin_from(row[name], stderr, n, RATE if is_win_rate else None)
     return Estimate(row[name], None if margin is None else margin / Z)
 
@@ -89,26 +96,21 @@ def average(curves: Sequence[dict[Any, Estimate]]) -> dict[Any, Estimate]:
     return {point: mean_of_seeds([curve[point] for curve in curves]) for point in sorted(shared)}
 
 
-def win_rate_by_temperature(folders: Sequence[Path], results: Sequence[list[Row]], examples: int) -> Points:
-    return average(
-        [
-            {
-                row["temperature"]: sampled("win_rate", row, read_lines(samples_file(folder, row)))
-                for row in rows
-                if row["examples"] == examples
-            }
-            for folder, rows in zip(folders, results, strict=True)
-        ]
-    )
+def win_rates(results: list[list[Row]], tempered: list[list[Row]], shown: set[int]) -> dict[str, dict[int, Points]]:
+    """Of each seed's rows: those at the table's temperature, and those at any. `shown` are the checkpoints."""
+    by_temperature = {}
+    for at in shown:
+        seeds = [{row["temperature"]: row for row in rows if row["examples"] == at} for rows in tempered]
+        points = [{key: sampled("win_rate", row, lines_of(row)) for key, row in rows.items()} for rows in seeds]
+        by_temperature[at] = average(points)
+    return {"temperature": by_temperature, "length": {at: win_rate_by_length(results, at) for at in shown}}
 
 
-def win_rate_by_length(folders: Sequence[Path], results: Sequence[list[Row]], examples: int) -> Points:
+def win_rate_by_length(results: Sequence[list[Row]], examples: int) -> Points:
     """By how many characters longer than its rival a sample is: each quarter of the samples, at its median."""
     seeds = []
-    for folder, rows in zip(folders, results, strict=True):
-        *_, row = (row for row in rows if row["examples"] == examples)
-        lines = read_lines(samples_file(folder, row))
-        if not values_of("win_rate", row, lines):
+    for row in (row for rows in results for row in rows if row["examples"] == examples):
+        if not values_of("win_rate", row, lines := lines_of(row)):
             return {}
         judged = [(prompt, line) for prompt, line in enumerate(lines) if line.get("win") is not None]
         seeds.append([(len(line["sample"]) - len(line["against"]), prompt, line["win"]) for prompt, line in judged])

@@ -9,24 +9,8 @@ from typing import Any
 
 from leandpo.data.records import stable_hash
 from leandpo.errors import UserError
-from leandpo.evaluation.comparable import (
-    best_of,
-    current_rows,
-    measured_alike,
-    results_at,
-    say,
-)
-from leandpo.evaluation.curves import (
-    EVALUATED,
-    JUDGED,
-    Curve,
-    Points,
-    average,
-    has_win_rate,
-    read_curves,
-    win_rate_by_length,
-    win_rate_by_temperature,
-)
+from leandpo.evaluation.comparable import current_rows, measured_alike, results_at, say
+from leandpo.evaluation.curves import EVALUATED, FINISHED, JUDGED, Curve, Points, Row, average, read_curves, win_rates
 from leandpo.evaluation.intervals import Estimate
 from leandpo.evaluation.runs import Run, read_lines
 from leandpo.runtime.checkpoints import read_progress
@@ -35,6 +19,8 @@ from leandpo.runtime.metrics import METRICS
 from leandpo.runtime.settings import without_places
 
 START = "start"
+# Online, an update or evaluation in which all samples tie has a reward but no loss.
+LEADING = (FINISHED, *EVALUATED, "reward/eval", "loss/eval", "reward/train", "loss/train")
 
 
 @dataclass(frozen=True)
@@ -50,7 +36,7 @@ class Group:
     @property
     def last(self) -> int:
         """The checkpoint that stands for the group: its last evaluated one."""
-        leading = next((name for name in (*EVALUATED, "loss/eval", "loss/train") if name in self.curves), None)
+        leading = next((name for name in LEADING if name in self.curves), None)
         return max(self.curves[leading]) if leading else 0
 
     @property
@@ -87,45 +73,36 @@ def make_groups(
         members[identity].append(index)
         group_settings.setdefault(identity, unseeded[index] | ({"code": code} if code else {}))
 
-    labels = [rename(label, renames) for label in make_labels(list(group_settings.values()))]
+    names = [rename(label, renames) for label in make_labels(list(group_settings.values()))]
+    labels = dict(zip(members, names, strict=True))
     groups = []
-    for label, identity in sorted(
-        zip(labels, members, strict=True), key=lambda each: sort_key(group_settings[each[1]])
-    ):
+    for identity, label in sorted(labels.items(), key=lambda each: sort_key(group_settings[each[0]])):
         own = sorted(members[identity], key=lambda index: runs[index].config.seed)
         own_runs, own_results = [runs[i] for i in own], [results[i] for i in own]
-        tempered = [measured_alike(runs[i], results[i], at_any_temperature[i]) for i in own]
-        label = f"{label} ({own_runs[0].folder})" if labels.count(label) > 1 else label
-        for n in sorted({1, *map(best_of, chain(*own_results))}):
+        tempered = [measured_alike(results[i], at_any_temperature[i]) for i in own]
+        label = f"{label} ({own_runs[0].folder})" if names.count(label) > 1 else label
+        for n in sorted({1, *(row["best_of"] for row in chain(*own_results))}):
             groups.append(over_seeds(label if n == 1 else f"{label}, best of {n}", own_runs, own_results, n, tempered))
-    return groups, max(chain(*results), key=has_win_rate, default=None)
+    by_limit = sorted(chain(*results), key=lambda row: -row["max_new_tokens"])
+    return groups, max(by_limit, key=lambda row: row["win_rate"] is not None, default=None)
 
 
-def over_seeds(
-    label: str,
-    runs: Sequence[Run],
-    results: Sequence[list[dict[str, Any]]],
-    n: int,
-    tempered: Sequence[list[dict[str, Any]]],
-) -> Group:
+def over_seeds(label: str, runs: list[Run], results: list[list[Row]], n: int, tempered: list[list[Row]]) -> Group:
     """The best of N samples is another policy than the one that was trained, so it has no training curves."""
-    folders = [run.folder for run in runs]
-    results, tempered = ([[row for row in rows if best_of(row) == n] for rows in each] for each in (results, tempered))
-    per_seed = [
-        read_curves(read_metrics(run) if n == 1 else [], rows, run.folder)
-        for run, rows in zip(runs, results, strict=True)
-    ]
+    results, tempered = (
+        [[row for row in rows if row["best_of"] == n] for rows in each] for each in (results, tempered)
+    )
+    per_seed = [read_curves(read_metrics(run) if n == 1 else [], results[i], run.folder) for i, run in enumerate(runs)]
     if len({repr({name: list(curve) for name, curve in curves.items()}) for curves in per_seed}) > 1:
         say(f"{label}: its seeds were not all measured at the same points, and only the shared ones are shown.")
     curves = {name: average([each.get(name, {}) for each in per_seed]) for name in per_seed[0]}
     curves = {name: curve for name, curve in curves.items() if curve}
     group = Group(label, str(runs[0].config.loss.get("name", "loss")), len(runs), curves, n, runs)
     shown = {0, group.last} & set(curves.get("win_rate", {}))
-    group.win_rates["temperature"] = {at: win_rate_by_temperature(folders, tempered, at) for at in shown}
+    group.win_rates.update(win_rates(results, tempered, shown))
     measured = {row["temperature"] for row in chain(*tempered) if row["examples"] == group.last}
     if group.last in shown and (lost := measured - set(group.win_rates["temperature"][group.last])):
         say(f"{label}: not all of its seeds have a win rate at the temperatures {sorted(lost)}, which are left out.")
-    group.win_rates["length"] = {at: win_rate_by_length(folders, results, at) for at in shown}
     return group
 
 
@@ -153,14 +130,15 @@ def start_group(label: str, groups: Sequence[Group]) -> Group:
         return all(math.isclose(a.mean, b.mean, rel_tol=1e-4, abs_tol=1e-4) for a, b in pairwise(at_start(name)))
 
     sampled = max(groups, key=lambda group: sum(0 in group.curves.get(name, {}) for name in EVALUATED))
-    curves = {name: {0: sampled.curves[name][0]} for name in (*EVALUATED, JUDGED) if 0 in sampled.curves.get(name, {})}
+    of_samples = [name for name in (*EVALUATED, JUDGED, FINISHED) if 0 in sampled.curves.get(name, {})]
+    curves = {name: {0: sampled.curves[name][0]} for name in of_samples}
     has_samples = any(name in group.curves for group in groups for name in EVALUATED)
     if has_samples and not curves:
         say(f"{label}: it has not been sampled. Run eval.py with include_start=true.")
     if not all(map(agree, EVALUATED)):
         cause = "as under another precision, template, reference or seed of eval.py"
         say(f"{label}: the runs measured it differently, {cause}. This row is the start of {sampled.label}.")
-    for name in ["rewards_eval/accuracies", *([] if has_samples else ["loss/eval"])]:  # each loss has its own
+    for name in ["rewards_eval/accuracies", *([] if has_samples else ["reward/eval", "loss/eval"])]:
         if not (found := at_start(name)):
             continue
         if agree(name) and len(found) == sum(name in group.curves for group in groups):

@@ -12,6 +12,7 @@ import numpy as np
 
 Z = statistics.NormalDist().inv_cdf(0.975)
 MOST_DIGITS = 6  # a smaller spread is float32's rounding
+MOST_UNUSABLE = 0.05  # of a mean's values. They are seldom missing by chance, so with more there is no figure
 RATE, DIFFERENCE_OF_RATES = (0.0, 1.0), (-1.0, 1.0)
 
 Shifts = Mapping[Hashable, float]  # by prompt: how far the mean falls when that prompt is left out
@@ -56,7 +57,8 @@ def mean_of_seeds(runs: Sequence[Estimate]) -> Estimate:
     basis = frozenset[str]().union(*(run.basis for run in runs)) if all(run.basis for run in runs) else frozenset()
     if len(margins) < len(runs):  # the spread of the seeds alone would pass for the whole error
         return Estimate(mean, None, means, basis=basis)
-    shifts, bounds = weighted_shifts(runs, [1 / len(runs)] * len(runs)), RATE if all_rates(runs) else None
+    shifts = weighted_shifts(runs, [1 / len(runs)] * len(runs))
+    bounds = RATE if all(run.bounds == RATE for run in runs) else None
     # Without the prompts' own values, the seeds are taken to err alike on each, which is the worst case.
     of_prompts = margin_over_prompts(mean, shifts, bounds) if shifts else statistics.fmean(margins)
     return Estimate(mean, math.hypot(of_prompts, margin_over_seeds(means)) / Z, means, shifts, bounds, basis)
@@ -67,16 +69,12 @@ def difference(ours: Estimate, theirs: Estimate, same_seeds: bool = False) -> Es
     mean, shifts = ours.mean - theirs.mean, weighted_shifts([ours, theirs], [1, -1])
     if not shifts:
         return Estimate(mean, None)
-    bounds = DIFFERENCE_OF_RATES if all_rates([ours, theirs]) else None
+    bounds = DIFFERENCE_OF_RATES if ours.bounds == theirs.bounds == RATE else None
     if same_seeds:
         of_seeds = [margin_over_seeds([a - b for a, b in zip(ours.by_seed, theirs.by_seed, strict=True)])]
     else:
         of_seeds = [margin_over_seeds(ours.by_seed), margin_over_seeds(theirs.by_seed)]
     return Estimate(mean, math.hypot(margin_over_prompts(mean, shifts, bounds), *of_seeds) / Z, (), shifts, bounds)
-
-
-def all_rates(estimates: Sequence[Estimate]) -> bool:
-    return all(each.bounds == RATE for each in estimates)
 
 
 def weighted_shifts(estimates: Sequence[Estimate], weights: Sequence[float]) -> Shifts | None:
@@ -127,22 +125,15 @@ def with_margin(mean: float, margin: float | None, digits: int, sign: str = "") 
 
 def is_pass_or_fail(name: str, values: Sequence[float | None]) -> bool:
     """Such a reward is a rate, and is not certain just because every prompt passed."""
-    return name == "reward" and set(values) <= {0, 1}
+    return name == "reward" and set(values) <= {0, 1, None}
 
 
-def summarize(name: str, values: Sequence[float], is_rate: bool = False) -> dict[str, Any]:
-    """{name, name_stderr, name_ci, name_margin} for eval.jsonl, with None for what too few values cannot tell."""
-    mean = statistics.fmean(values) if values else None
-    stderr = interval = margin = None
-    if mean is not None and len(values) > 1:
-        stderr = statistics.stdev(values) / math.sqrt(len(values))
-        margin = margin_from(mean, stderr, len(values), RATE if is_rate or is_pass_or_fail(name, values) else None)
-        interval = wilson(mean, len(values)) if is_rate else [mean - Z * stderr, mean + Z * stderr]
-    return {name: mean, f"{name}_stderr": stderr, f"{name}_ci": interval, f"{name}_margin": margin}
-
-
-def wilson(rate: float, n: int) -> list[float]:
-    """Wilson's score interval stays in [0, 1], and does not shrink to a point when every prompt is won."""
-    centre = (rate + Z**2 / (2 * n)) / (1 + Z**2 / n)
-    half_width = Z * math.sqrt(rate * (1 - rate) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
-    return [max(0.0, centre - half_width), min(1.0, centre + half_width)]
+def summarize(name: str, values: Sequence[float | None], is_rate: bool = False) -> dict[str, Any]:
+    """{name, name_stderr, name_margin} for eval.jsonl, with None for what too few values cannot tell."""
+    known = [value for value in values if value is not None]
+    mean = statistics.fmean(known) if known and values.count(None) <= MOST_UNUSABLE * len(values) else None
+    stderr = margin = None
+    if mean is not None and len(known) > 1:
+        stderr = statistics.stdev(known) / math.sqrt(len(known))
+        margin = margin_from(mean, stderr, len(known), RATE if is_rate or is_pass_or_fail(name, known) else None)
+    return {name: mean, f"{name}_stderr": stderr, f"{name}_margin": margin}

@@ -15,7 +15,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from leandpo.data.prompts import Prompt
-from leandpo.errors import UserError
+from leandpo.errors import UserError, printable
+from leandpo.evaluation.intervals import MOST_UNUSABLE
 from leandpo.evaluation.memo import Memo
 
 INSTRUCTIONS = (
@@ -24,7 +25,8 @@ INSTRUCTIONS = (
     '"Verdict: tie".\n\n{material}'
 )
 VERDICT = re.compile(r"(?:^|verdict\W)\W*(?:response[ _])?(a|b|tie)\W*$", re.IGNORECASE)
-REFUSED = "the judge refused every request of a batch: check judge.model and judge.request. Finished verdicts are kept"
+REFUSED = "refused every request of a batch: check judge.model, judge.request and OPENAI_API_KEY"
+OF_ONE_REQUEST = (400, 403, 413, 422, 451)  # the statuses with which servers refuse a long or flagged text
 POINTS_FOR_A = {"a": 1.0, "tie": 0.5, "b": 0.0}
 
 
@@ -73,31 +75,33 @@ class Judge:
         request = OmegaConf.to_container(options.request) if OmegaConf.is_dict(options.request) else {}
         self.request: Any = {"model": str(options.model), "extra_body": request}
         self.question, self.n_parallel = options.question, options.n_parallel
+        self.problem: str | None = None  # that stops the evaluation
 
-    def compare(
-        self, prompts: Sequence[Prompt], ours: Sequence[str], theirs: Sequence[str], memo: Memo
-    ) -> list[Verdict]:
+    def compare(self, prompts: list[Prompt], ours: list[str], theirs: list[str], memo: Memo) -> list[Verdict]:
         messages = [
             self.message(prompt, a, b)
             for prompt, one, other in zip(prompts, ours, theirs, strict=True)
             for a, b in [(one, other), (other, one)]
         ]
         setting = [str(self.client.base_url), self.request]  # only its hash is kept
-        refused_in_a_row = 0
+        refused_in_a_row, self.problem = 0, None
 
         def ask_all(batch: list[str]) -> list[str | None]:
             nonlocal refused_in_a_row
+            if self.problem:  # of the batch before, whose other replies are kept by now
+                return [None] * len(batch)
             replies = list(pool.map(self.ask, batch))
             refused_in_a_row = refused_in_a_row + len(batch) if set(replies) == {None} else 0
             # The longest come first, and may just be too long for it. The shortest tells.
-            if refused_in_a_row >= max(2, self.n_parallel) and self.ask(min(messages, key=len)) is None:
-                raise UserError(REFUSED)
+            is_suspect = refused_in_a_row > max(1, self.n_parallel - 1, MOST_UNUSABLE * len(messages))
+            if is_suspect and not self.problem and self.ask(min(messages, key=len)) is None:
+                self.problem = self.problem or REFUSED
             return replies
 
         with ThreadPoolExecutor(self.n_parallel) as pool:
             replies = memo.get("Judging", setting, messages, ask_all, self.n_parallel, is_final=has_verdict)
-        if replies and all(reply is None for reply in replies):
-            raise UserError(REFUSED)
+        if self.problem or set(replies) == {None}:
+            raise UserError(f"the judge {self.problem or REFUSED}. Finished verdicts are kept")
         return list(map(combine, replies[0::2], replies[1::2]))
 
     def message(self, prompt: Prompt, a: str, b: str) -> str:
@@ -106,22 +110,24 @@ class Judge:
         return INSTRUCTIONS.format(question=self.question, material=json.dumps(texts, ensure_ascii=False, indent=1))
 
     def ask(self, message: str) -> str | None:
-        """None if the endpoint refuses this one request, as it may for its length or content."""
+        """None if the endpoint refuses this one request, as for its length or content, or if `problem` is set."""
         import openai
 
         try:
             reply = self.client.chat.completions.create(messages=[{"role": "user", "content": message}], **self.request)
-            return self.without_key(reply.choices[0].message.content or "")
-        except openai.BadRequestError as error:
-            print(f"  the judge refused a request: {self.without_key(error.message):.200}")
-            return None
-        except openai.APIStatusError as error:  # its text may quote the key
-            problem = f"answered with status {error.status_code}: check OPENAI_API_KEY, judge.model and the quota"
+            if reply.choices or not (reason := getattr(reply, "error", None)):  # a router's failure has status 200
+                return self.without_key(reply.choices[0].message.content or "")
+        except openai.APIStatusError as error:
+            if (status := error.status_code) not in OF_ONE_REQUEST:  # its text may quote the key
+                self.problem = f"answered with status {status}: check OPENAI_API_KEY, judge.model and the quota"
+            reason = error.message
         except openai.APIError:
-            problem = "cannot be reached: check judge.base_url"
+            self.problem = "cannot be reached: check judge.base_url"
         except (AttributeError, LookupError, TypeError, ValueError):
-            problem = "did not answer with a chat completion: check judge.base_url, which usually ends in /v1"
-        raise UserError(f"the judge {problem}. Finished verdicts are kept") from None
+            self.problem = "did not answer with a chat completion: check judge.base_url, which usually ends in /v1"
+        if not self.problem:
+            print(f"  the judge refused a request: {printable(self.without_key(str(reason))):.200}")
+        return None
 
     def without_key(self, text: str) -> str:
         return text.replace(self.key, "<key>") if len(self.key) >= 8 else text  # a local server's may be "a"

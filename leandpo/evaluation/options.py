@@ -19,7 +19,8 @@ FLAGS = ("include_start", "last_only", "allow_other_base", "model.trust_remote_c
 def check_options(options: DictConfig) -> None:
     count_workers(options)  # also refuses GPUs that torch cannot start
     for key, least in SMALLEST.items():
-        whole_number(key, OmegaConf.select(options, key, default=least), least)
+        if (value := OmegaConf.select(options, key, default=least)) is not None or key != "max_new_tokens":
+            whole_number(key, value, least)
     for key in FLAGS:
         true_or_false(key, OmegaConf.select(options, key, default=False))
     if "api_key" in options or "api_key" in options.get("judge", {}):

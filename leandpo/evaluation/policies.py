@@ -11,26 +11,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from leandpo import code_identity, devices, kv_cache, sampling
 from leandpo.architecture import length_limit, max_positions
-from leandpo.data.prompts import Prompt
 from leandpo.data.tokenization import Encoder, load_tokenizer
 from leandpo.errors import UserError
 from leandpo.evaluation.memo import Memo
-from leandpo.evaluation.questions import TokenizedPrompt, encode_prompts, text_of
+from leandpo.evaluation.questions import TokenizedPrompt, text_of
 from leandpo.evaluation.workers import Task
 from leandpo.examples import Example
+from leandpo.files import CONFIG_FOLDER
 from leandpo.head import vocab_terms
 from leandpo.logprobs import Scorer
 from leandpo.model import adapters, assembly
 from leandpo.model.adapters import adapter_identity, is_quantized
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG, AdapterBase, check_whole
-from leandpo.model.precision import Precision
-from leandpo.model.weights import Source, check_base, find_weights, policy_source
+from leandpo.model.precision import Precision, check_dtypes
+from leandpo.model.weights import Source, check_base, find_weights, policy_source, tokenizer_for
 from leandpo.packing import by_example
 from leandpo.stop_tokens import stop_token_ids
 
@@ -38,13 +38,15 @@ DEVICE = devices.default_device()
 _IDENTITIES = (code_identity.of_forward_pass(), code_identity.of_modules([sampling, kv_cache]))
 EDITS = list(filter(code_identity.unless_released, _IDENTITIES))  # of the code that makes samples and KLs
 
+Draw = tuple[int, int, int, list[int]]  # the sample's room and number, and its prompt's id and tokens
+
 
 @dataclass(frozen=True)
 class Sample:
     question: TokenizedPrompt
     tokens: list[int]  # with the token that stopped it, if one did
     text: str
-    finished: bool  # False: it ran into max_new_tokens
+    finished: bool  # False: it ran out of room
 
 
 class Policy:
@@ -52,15 +54,18 @@ class Policy:
 
     def __init__(self, source: Source, config: DictConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         self.source, self.config, self.tokenizer = source, config, tokenizer
+        self.folder = Path(source.adapter or source.base)  # or its name on the hub
         self.precision = Precision.of_policy(config.model)
         self.positions = max_positions(source.config()) or sys.maxsize
         if source.adapter or is_quantized(config):
             adapters.require("peft", *(["bitsandbytes"] if is_quantized(config) else []))
 
     @classmethod
-    def of_checkpoint(cls, folder: Path, config: DictConfig, trust_remote_code: bool) -> "Policy":
+    def of_checkpoint(
+        cls, folder: Path, config: DictConfig, trust_remote_code: bool, tokenizer: PreTrainedTokenizerBase | None = None
+    ) -> "Policy":
         check_whole(folder)
-        tokenizer = load_tokenizer(str(folder), trust_remote_code=trust_remote_code)
+        tokenizer = tokenizer or load_tokenizer(str(folder), trust_remote_code=trust_remote_code)
         return cls(_weights_of(folder, config, trust_remote_code), config, tokenizer)
 
     def checked(self, options: DictConfig) -> "Policy":
@@ -93,9 +98,6 @@ class Policy:
     def unload(self) -> None:
         vars(self).pop("scorer", None)
 
-    def encode(self, prompts: Sequence[Prompt], n_wanted: int, max_new_tokens: int) -> list[TokenizedPrompt]:
-        return encode_prompts(self.encoder, prompts, n_wanted, max_new_tokens, self.positions)
-
     def sample(
         self, questions: Sequence[TokenizedPrompt], temperature: float, options: DictConfig, memo: Memo, draw: int = 0
     ) -> list[Sample]:
@@ -110,27 +112,23 @@ class Policy:
         draws: Sequence[int],
     ) -> list[list[Sample]]:
         """For each question, one per draw. It depends on its prompt, the seed and the draw alone."""
-        n_tokens, stops = options.max_new_tokens, stop_token_ids(self.tokenizer)
-        max_tokens = options.get("sampling_tokens") or sampling.SAMPLING_TOKENS
-        numbers = {"seed": options.seed, "n_tokens": n_tokens, "temperature": temperature, "max_tokens": max_tokens}
-        generate = Task(partial(_generate, **numbers), (self,))
-        setting = [self.identity, stops, float(temperature), n_tokens, options.seed]
-        items = [(draw, question.prompt.id, question.tokens) for question in questions for draw in draws]
-        drawn = iter(
-            memo.get(
-                "Sampling", lambda item: ([*setting, item[0], *EDITS], item[1:]), items, generate, options.batch_size
-            )
-        )
+        stops, max_tokens = stop_token_ids(self.tokenizer), options.get("sampling_tokens") or sampling.SAMPLING_TOKENS
+        generate = Task(partial(_generate, seed=options.seed, temperature=temperature, max_tokens=max_tokens), (self,))
+        setting = [self.identity, stops, float(temperature)]
+
+        def split(item: Draw) -> tuple[list[Any], Any]:
+            room, draw, *prompt = item
+            return [*setting, room, options.seed, draw, *EDITS], prompt
+
+        items = [(q.room or options.max_new_tokens, draw, q.prompt.id, q.tokens) for q in questions for draw in draws]
+        drawn = iter(memo.get("Sampling", split, items, generate, options.batch_size))
         return [
             [
-                Sample(question, tokens, self.text_of(question, tokens, stops), finished=tokens[-1] in stops)
+                Sample(question, tokens, text_of(self.tokenizer, question, tokens, stops), finished=tokens[-1] in stops)
                 for tokens in islice(drawn, len(draws))
             ]
             for question in questions
         ]
-
-    def text_of(self, question: TokenizedPrompt, tokens: list[int], stops: list[int]) -> str:
-        return text_of(self.tokenizer, question, tokens, stops)
 
     def kl_from(self, reference: "Policy", samples: Sequence[Sample], batch_size: int, memo: Memo) -> list[float]:
         """Each sample's sum, over its positions, of the exact KL between the two next-token distributions.
@@ -150,18 +148,31 @@ class Policy:
         return memo.get("Log-probabilities", [self.identity, *EDITS], items, Task(_logps, (self,)), batch_size)
 
 
-def _generate(
-    policy: Policy,
-    batch: list[tuple[int, int, list[int]]],
-    seed: int,
-    n_tokens: int,
-    temperature: float,
-    max_tokens: int,
-) -> list[list[int]]:
-    generators = [np.random.default_rng([seed, draw, prompt_id]) for draw, prompt_id, _ in batch]
-    numbers = torch.from_numpy(np.stack([generator.random(n_tokens) for generator in generators]))
-    prompts = [tokens for _, _, tokens in batch]
-    drawn = policy.scorer.draw_samples(policy.tokenizer, prompts, numbers, temperature, max_tokens)
+def model_options(options: DictConfig) -> dict[Any, Any]:
+    """Those that the user has set."""
+    return {key: value for key, value in options.model.items() if value is not None and value != {}}
+
+
+def open_model(name: str, options: DictConfig, settings: dict[str, Any]) -> Policy:
+    """A model that is no run, with training's defaults under `settings`. Only its positions bound a prompt."""
+    is_adapter = (Path(name).expanduser() / ADAPTER_CONFIG).exists()  # which knows its base
+    model = {"archive": name if is_adapter else None} | settings
+    model |= {"name_or_path": None if is_adapter else name, "trust_remote_code": options.model.trust_remote_code}
+    defaults = OmegaConf.load(CONFIG_FOLDER / "config.yaml")
+    config: Any = OmegaConf.merge(defaults, {"model": model, "adapter": {"name": "none"}})
+    check_dtypes(config.model)
+    policy = Policy(policy_source(config.model), config, tokenizer_for(config.model)).checked(options)
+    policy.encoder.max_length = policy.positions
+    return policy
+
+
+def _generate(policy: Policy, batch: list[Draw], seed: int, temperature: float, max_tokens: int) -> list[list[int]]:
+    n_new, max_length = max(room for room, *_ in batch), max(room + len(tokens) for room, *_, tokens in batch)
+    numbers = np.stack([np.random.default_rng([seed, draw, prompt]).random(n_new) for _, draw, prompt, _ in batch])
+    prompts = [tokens for *_, tokens in batch]
+    drawn = policy.scorer.draw_samples(
+        policy.tokenizer, prompts, torch.from_numpy(numbers), temperature, max_tokens, max_length=max_length
+    )
     return [each.tokens for each in drawn]
 
 
@@ -170,7 +181,7 @@ def _kls(policy: Policy, reference: Policy, batch: list[tuple[list[int], list[in
     examples = [Example(prompt, [tokens]) for prompt, tokens in batch]
     terms = vocab_terms(token_kl, policy.scorer.logits(examples)[0], reference.scorer.logits(examples)[0])
     if not terms.isfinite().all():
-        raise UserError(f"the KL of {policy.source.adapter or policy.source.base} is not finite")
+        raise UserError(f"the KL of {policy.folder} is not finite")
     return [part.sum().item() for part in by_example(terms.cpu().double(), examples)]
 
 

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 
 from transformers import PreTrainedTokenizerBase
 
+from leandpo.chat_template import MARK, PLACEHOLDER, QUESTION, ChatTemplate
 from leandpo.data.prompts import Prompt
 from leandpo.data.tokenization import Encoder
 from leandpo.data.values import Skip
@@ -15,6 +17,7 @@ from leandpo.errors import UserError
 from leandpo.sampling import SAMPLE_TOKENS, sample_length
 
 MEASURED = 1000  # responses: the one with the most tokens is looked for among so many with the most bytes
+Ids = list[int]
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class TokenizedPrompt:
     """A prompt as one tokenizer reads it."""
 
     prompt: Prompt
-    tokens: list[int]
+    tokens: Ids
     room: int | None = None  # the most tokens in a sample of it
 
 
@@ -51,8 +54,8 @@ def encode_prompts(
         # By default it needs the room that it had in training, or with no response to go by, enough for a short one.
         needed = max_new_tokens or _response_length(encoder, prompt) or max(1, min(SAMPLE_TOKENS, limit) // 4)
         with suppress(Skip):  # it may not be cut
-            tokens, (kept,) = encoder.truncate(whole, [[0] * needed], prompt.keep_start, _is_chat(prompt))
-            needed = max_new_tokens or len(kept)
+            tokens, _ = encoder.truncate(whole, [[0] * needed], prompt.keep_start, isinstance(prompt.text, list))
+        needed = max_new_tokens or min(needed, encoder.max_length - encoder.max_prompt_length)  # a response's share
         if len(tokens) + needed > limit:
             skipped[no_room] += 1
         else:
@@ -67,16 +70,13 @@ def encode_prompts(
     return questions
 
 
-def _is_chat(prompt: Prompt) -> bool:
-    return not isinstance(prompt.text, str)
-
-
-def _tokens(encoder: Encoder, prompt: Prompt, response: str | None = None) -> tuple[list[int], list[int]]:
+def _tokens(encoder: Encoder, prompt: Prompt, response: str | None = None) -> tuple[Ids, Ids]:
     """As training has them."""
-    replies = [[{"role": "assistant", "content": response}] if _is_chat(prompt) else response] if response else []
+    is_chat = isinstance(prompt.text, list)
+    replies = [[{"role": "assistant", "content": response}] if is_chat else response] if response else []
     texts = encoder.with_arguments(prompt.template_arguments).render(prompt.text, list(replies), prompt.tools)
     context, *whole = (encoder.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
-    context, (reply,) = encoder.split([context, *(whole or [[*context, encoder.eos]])], _is_chat(prompt))
+    context, (reply,) = encoder.split([context, *(whole or [[*context, encoder.eos]])], is_chat)
     return context, reply
 
 
@@ -87,11 +87,37 @@ def _response_length(encoder: Encoder, prompt: Prompt) -> int:
     return 0
 
 
-def text_of(tokenizer: PreTrainedTokenizerBase, question: TokenizedPrompt, tokens: list[int], stops: list[int]) -> str:
-    """Decoded after its prompt, since some tokenizers drop the space at the start of a text."""
-    context, whole = (
-        str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
-        for ids in (question.tokens, question.tokens + [token for token in tokens if token not in stops])
-    )
-    text = whole[len(context) :]
-    return text.lstrip() if _is_chat(question.prompt) else text  # a template adds its own space
+def around_reply(template: ChatTemplate) -> tuple[str, str, str]:
+    """What a template writes after a question: to ask for a reply, before a reply's words, and after them."""
+    header, ending = template.after([QUESTION, PLACEHOLDER]) or ("", "")
+    return template.render([QUESTION], add_generation_prompt=True).rpartition(MARK)[2], header, ending
+
+
+@lru_cache(maxsize=2)
+def _opening(tokenizer: PreTrainedTokenizerBase) -> tuple[Ids, set[int]]:
+    """The tokens that a model itself writes before its words, such as gpt-oss's channel, and the special ones."""
+    asking, header, _ = around_reply(ChatTemplate(tokenizer))
+    ids = tokenizer.encode(header[len(asking) :] if header.startswith(asking) else "", add_special_tokens=False)
+    return ids, {each for each, token in tokenizer.added_tokens_decoder.items() if token.special and each in ids}
+
+
+def text_of(
+    tokenizer: PreTrainedTokenizerBase, question: TokenizedPrompt, tokens: Ids, stops: Ids, raw: bool = False
+) -> str:
+    """A reply's own words, in whole characters. `raw` is for a run that an earlier release began without either."""
+    words, is_cut = [token for token in tokens if token not in stops], tokens[-1] not in stops and not raw
+    opening, marks = ([], set()) if raw else _opening(tokenizer)
+    if start := max((place + 1 for place, token in enumerate(words) if token in marks), default=0):
+        was_still_thinking = is_cut and words[:start][-len(opening) :] != opening
+        words = [] if was_still_thinking else words[start:]
+
+    def decoded(ids: Ids) -> str:
+        """After its prompt, since some tokenizers drop the space at the start of a text."""
+        both = tokenizer.batch_decode(
+            [question.tokens, question.tokens + ids], skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return both[1][len(both[0]) :]
+
+    if (text := decoded(words)).endswith("\ufffd") and is_cut:  # some decoders then lose the characters before it too
+        text = max((decoded(words[: len(words) - n]).rstrip("\ufffd") for n in range(4)), key=len)
+    return text.lstrip() if isinstance(question.prompt.text, list) else text  # a template adds its own space

@@ -1,17 +1,22 @@
 """What report.py does: group the runs, and write their tables and figures."""
 
+import shutil
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from leandpo import checksums
 from leandpo.errors import UserError, printable
 from leandpo.evaluation import tables
 from leandpo.evaluation.groups import Group, make_groups, start_groups
 from leandpo.evaluation.runs import Run, find_evaluated_models, find_runs
-from leandpo.files import writing_to
+from leandpo.files import atomically, writing_to
 from leandpo.runtime.folders import read_config
 from leandpo.runtime.metrics import METRICS
 from leandpo.runtime.settings import settings_of
+
+WRITTEN = ".report_checksums"  # of every file that a report has put into its folder
 
 
 def report(
@@ -38,13 +43,25 @@ def report(
         base = find_baseline(groups, baseline)
         made.append((tables.make_differences(groups, base), tables.caption_of_differences(groups, base)))
     text = "\n".join(tables.markdown(*table) for table in made)
-    with writing_to(output):
-        output.mkdir(parents=True, exist_ok=True)
-        (output / "results.md").write_text(text, encoding="utf-8")
-        (output / "results.tex").write_text("\n".join(tables.latex(*table) for table in made), encoding="utf-8")
-        figures = plots.draw_all(groups, output)
+    with writing_to(output), TemporaryDirectory() as temporary:
+        Path(temporary, "results.md").write_text(text, encoding="utf-8")
+        Path(temporary, "results.tex").write_text("\n".join(tables.latex(*table) for table in made), encoding="utf-8")
+        figures = plots.draw_all(groups, Path(temporary))
+        copy_over_own_files(Path(temporary), output)
     print(text)
     print(f"In {printable(output)}: results.md, results.tex, and as PNG and PDF: {', '.join(figures) or 'no figure'}")
+
+
+def copy_over_own_files(made: Path, output: Path) -> None:
+    new = checksums.of_files(made, checksums.files_in(made))
+    ours = [*new.values(), *((output / WRITTEN).read_text().split() if (output / WRITTEN).exists() else [])]
+    if theirs := [name for name in new if (output / name).exists() and checksums.hash_of(output / name) not in ours]:
+        raise UserError(f"{output} holds {', '.join(theirs)}, not as a report left it: delete that, or change --output")
+    output.mkdir(parents=True, exist_ok=True)
+    (output / WRITTEN).write_text("\n".join(dict.fromkeys(ours)))
+    for name in new:
+        with atomically(output / name) as unfinished:
+            shutil.copyfile(made / name, unfinished)
 
 
 def runs_and_models(folder: str) -> list[Run]:

@@ -21,7 +21,7 @@ from leandpo.data.values import optional
 from leandpo.errors import UserError, did_you_mean
 from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.policies import DEVICE, Sample
-from leandpo.evaluation.rewards import RewardModel
+from leandpo.evaluation.rewards import LARGEST, RewardModel
 
 
 class RewardFunction:
@@ -39,6 +39,8 @@ class RewardFunction:
         runs = groupby(zip(prompts, responses, strict=True), key=lambda pair: (pair[0], pair[0].row))
         return [score for (prompt, _), run in runs for score in self.score(prompt, [response for _, response in run])]
 
+    usable_rewards = rewards  # it reads texts of any length
+
     def score(self, prompt: Prompt, responses: list[str]) -> list[float]:
         asked, row = copy.deepcopy((optional(prompt.row, "prompt", prompt.text), prompt.row))
         try:
@@ -51,8 +53,8 @@ class RewardFunction:
         if len(scores) != len(responses):
             raise self.blame(prompt, f"returned {len(scores)} scores for {len(responses)} responses")
         for score in map(_plain, scores):
-            if not (isinstance(score, int | float) and abs(score) <= sys.float_info.max):  # NaN compares as false
-                raise self.blame(prompt, f"returned the score {score!r:.60}, which is not a finite number")
+            if not (isinstance(score, int | float) and abs(score) <= LARGEST):  # NaN compares as false
+                raise self.blame(prompt, f"returned the score {score!r:.60}, which is not a number within ±{LARGEST:g}")
         return list(map(float, scores))
 
     def blame(self, prompt: Prompt, cause: str) -> UserError:
@@ -72,9 +74,10 @@ def reward_from(options: DictConfig, device: torch.device = DEVICE) -> Reward | 
     return RewardFunction(options)
 
 
-def rewards_by_prompt(reward: Reward, samples: Sequence[Sequence[Sample]], memo: Memo) -> list[list[float]]:
+def rewards_by_prompt(reward: Reward, samples: Sequence[Sequence[Sample]], memo: Memo) -> list[list[Any]]:
+    """None for a sample that is too long for a reward model."""
     flat = [sample for own in samples for sample in own]
-    rewards = iter(reward.rewards([each.question.prompt for each in flat], [each.text for each in flat], memo))
+    rewards = iter(reward.usable_rewards([each.question.prompt for each in flat], [each.text for each in flat], memo))
     return [list(islice(rewards, len(own))) for own in samples]
 
 

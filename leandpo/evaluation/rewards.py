@@ -1,9 +1,10 @@
 """Rewards from a Hugging Face reward model, which has one output, or from a classifier's probability of a label."""
 
-import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,24 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from leandpo.architecture import max_positions
-from leandpo.chat_template import ChatTemplate, TemplateFailure
-from leandpo.data.messages import transcript
+from leandpo.chat_template import QUESTION, ChatTemplate, TemplateFailure
+from leandpo.data.messages import ASSISTANT, transcript
 from leandpo.data.prompts import Prompt
 from leandpo.data.records import stable_hash
+from leandpo.data.tokenization import adds_bos
 from leandpo.errors import UserError
 from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.policies import DEVICE
+from leandpo.evaluation.questions import around_reply
 from leandpo.evaluation.workers import Task
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG
 from leandpo.model.weights import Source
 
 INPUTS = ("text", "pair", "chat", "as_given")
 CHAT = "chat"  # under as_given, it follows a text that the template wrote
+HAS_BOS = "has BOS"  # it follows a plain text that starts with one, and is part of its key in the cache
+TEMPLATED = re.compile(r"\s*(<s>|<bos>|<[|｜]\S+[|｜]>|\[INST\]|\[gMASK\]|<start_of_turn>)")  # by any chat template
+LARGEST = 1e12  # a reward. A gradient's norm squares its product with a log-probability's gradient, in float32
 
 
 def own_auto_class(config: Any) -> Any:
@@ -43,8 +49,6 @@ def own_auto_class(config: Any) -> Any:
 
 
 class RewardModel:
-    reports_every_cut, has_cut = True, False  # training scores too often for that
-
     def __init__(self, options: DictConfig, device: torch.device = DEVICE) -> None:
         self.device = device
         self.name, self.batch_size, self.dtype = str(options.reward_model), options.batch_size, options.reward_dtype
@@ -70,32 +74,33 @@ class RewardModel:
             raise UserError(f"cannot read the tokenizer of reward_model={self.name}: {error}") from None
         if not self.tokenizer.encode("a", add_special_tokens=False):
             raise UserError(f"reward_model={self.name} holds no tokenizer")
-        self.tokenizer.truncation_side, self.tokenizer.padding_side = "left", "right"  # the response is at the end
+        self.tokenizer.padding_side = "right"
         trained_on = getattr(self.config, "reward_input", None)
         self.input = options.reward_input or trained_on or ("chat" if self.tokenizer.chat_template else "text")
         if self.input not in INPUTS or (self.input in ("chat", "as_given") and not self.tokenizer.chat_template):
-            raise UserError(
-                "reward_input must be text, pair, or for a reward model with a chat template, chat or as_given"
-            )
-        positions = max_positions(self.config) or 2**20
-        self.max_length = min(self.tokenizer.model_max_length, positions)
+            raise UserError("reward_input must be text, pair, or for a model with a chat template, chat or as_given")
+        self.max_length = min(self.tokenizer.model_max_length, max_positions(self.config) or 2**20)
         # InternLM2's reward is read at this token, which neither its template nor its forward pass adds.
         self.last_token = None if self.is_classifier else getattr(self.config, "reward_token_id", None)
-        # A decoder finds the last token by the pad id in its config. Without that id, rows cannot be padded.
+        # A decoder finds the last token by the pad id in its config. Nothing says that a class of its own does.
         pad_id = self.tokenizer.pad_token_id
-        if pad_id is None or pad_id != getattr(self.config, "pad_token_id", None):
+        if self.own_class or pad_id is None or pad_id != getattr(self.config, "pad_token_id", None):
             self.batch_size = 1
         self.setting = [self.source.fingerprint(), self.label, self.input, self.dtype, self.max_length]
-        self.tokens_hash = f"{stable_hash(self.describe_tokenizer()):016x}"
+        # Trainers end a plain text with EOS, and a decoder reads its reward there, unless it takes EOS for padding.
+        eos, models_pad = self.tokenizer.eos_token_id, getattr(self.config.get_text_config(), "pad_token_id", None)
+        is_open_ended = self.tokenizer.encode("a")[-1] not in self.tokenizer.all_special_ids
+        self.reads_at_eos = self.is_classifier and self.label is None and self.input in ("text", "as_given")
+        self.reads_at_eos &= is_open_ended and None not in (eos, models_pad) and eos != models_pad
+        self.setting += ["at EOS"] * self.reads_at_eos
+        # By what the tokenizer does, since its files change with the library that saved them.
+        behaviour = sorted(self.tokenizer.get_vocab().items()), self.tokenizer.encode("A Probe, of  café\n12345.")
+        self.tokens_hash = f"{stable_hash(behaviour):016x}"
         self.identity = f"{stable_hash([self.setting, self.tokens_hash, self.tokenizer.chat_template]):016x}"
 
     def __getstate__(self) -> dict[str, Any]:
         """For a worker, which loads its own weights. A compiled chat template cannot be pickled."""
         return {name: value for name, value in vars(self).items() if name not in ("model", "template")}
-
-    def describe_tokenizer(self) -> object:
-        """By what it does, since its files change with the library that saved them."""
-        return sorted(self.tokenizer.get_vocab().items()), self.tokenizer.encode("A Probe, of  café\n12345.")
 
     def find_label(self, wanted: object) -> int | None:
         labels = [str(self.config.id2label[index]).lower() for index in range(self.config.num_labels)]
@@ -137,11 +142,22 @@ class RewardModel:
             raise UserError(f"reward_model={self.name} lacks {len(missing)} weights, such as {missing[0]}")
         return model.to(self.device).eval()
 
-    def rewards(self, prompts: Sequence[Prompt], responses: Sequence[str], memo: Memo) -> list[float]:
+    def usable_rewards(self, prompts: Sequence[Prompt], responses: Sequence[str], memo: Memo) -> list[float | None]:
+        """None for a text that is too long: a part of it would get another reward."""
         texts = [self.texts_for(prompt, response) for prompt, response in zip(prompts, responses, strict=True)]
-        return memo.get(
-            "Rewards", self.setting, texts, Task(type(self).score, (self,)), self.batch_size, self.tokens_hash
-        )
+        fits = [len(self.encode(each)["input_ids"]) <= self.max_length for each in texts]
+        task, whole = Task(type(self).score, (self,)), list(compress(texts, fits))
+        rewards = iter(memo.get("Rewards", self.setting, whole, task, self.batch_size, self.tokens_hash))
+        return [next(rewards) if each else None for each in fits]
+
+    def rewards(self, prompts: Sequence[Prompt], responses: Sequence[str], memo: Memo) -> list[float]:
+        """For training, which needs every one."""
+        rewards: list[Any] = self.usable_rewards(prompts, responses, memo)
+        if None in rewards:
+            shown = prompts[rewards.index(None)].followed_by("")[-60:]
+            problem = f"reward_model={self.name} reads {self.max_length:,} tokens, too few for a sample of {shown!r}"
+            raise UserError(f"{problem}: take one that reads more, or lower max_new_tokens or max_length")
+        return rewards
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -149,7 +165,8 @@ class RewardModel:
 
     def texts_for(self, prompt: Prompt, response: str) -> list[str]:
         if self.input == "text" or (self.input == "as_given" and isinstance(prompt.text, str)):
-            return [prompt.followed_by(response)]
+            text, bos = prompt.followed_by(response), self.tokenizer.bos_token
+            return [text, HAS_BOS] if bos and text.startswith(bos) and adds_bos(self.tokenizer) else [text]
         if self.input == "pair":
             return [transcript(prompt.text).strip(), response.strip()]
         turns = [*prompt.messages(), {"role": "assistant", "content": response.strip()}]
@@ -157,47 +174,52 @@ class RewardModel:
         trained_with = getattr(self.config, "reward_template_arguments", None)
         arguments = None if trained_with is None else trained_with | prompt.template_arguments
         try:
-            text = self.template.render(turns, prompt.tools, arguments=arguments)
+            text = self.continued(prompt, response) or self.template.render(turns, prompt.tools, arguments=arguments)
             return [text, CHAT] if self.input == "as_given" else [text]
         except TemplateFailure as error:
             raise UserError(f"the chat template of {self.name} refuses a prompt ({error}): see reward_input") from None
 
-    def score(self, batch: list[list[str]]) -> list[float]:
-        rows = [self.encode(texts) for texts in batch]
-        lengths = [len(row["input_ids"]) for row in rows]
-        if (n_cut := lengths.count(self.max_length)) and (self.reports_every_cut or not self.has_cut):
-            self.has_cut = True
-            print(f"  {n_cut} texts fill the reward model's {self.max_length} tokens, and may have lost their start")
-        if self.batch_size > 1:
-            rewards = self.forward(rows)
-            if not self.own_class or min(lengths) == max(lengths):
-                return rewards
-            # Nothing says that a class of its own skips padding, so the row with the most of it is tried without.
-            shortest = lengths.index(min(lengths))
-            if math.isclose(rewards[shortest], self.forward([rows[shortest]])[0], rel_tol=1e-4, abs_tol=1e-5):
-                return rewards
-            print(f"  padding changes the rewards of {self.name}, so it reads one text at a time")
-            self.batch_size = 1
-        return [self.forward([row])[0] for row in rows]
+    def continued(self, prompt: Prompt, response: str) -> str | None:
+        """A prompt that the data has already put through this model's template, with the reply as that writes it."""
+        if not isinstance(text := prompt.text, str) or text.endswith(ASSISTANT):
+            return None
+        (asking, header, ending), bos = around_reply(self.template), self.tokenizer.bos_token or ""
+        for end in filter(None, [header.strip(), asking.strip()]):
+            if text.rstrip().endswith(end):
+                start = bos if self.template.render([QUESTION]).startswith(bos) and not text.startswith(bos) else ""
+                question = text.rstrip().removesuffix(end)
+                return start + question + header.lstrip() + response.strip().removesuffix(ending.strip()) + ending
+        if TEMPLATED.match(text):
+            raise UserError(
+                f"the prompt {text[:60]!r} has been through another chat template than that of {self.name}: "
+                "give the prompts as messages, or if that model was trained on such texts, set reward_input=text"
+            )
+        return None
+
+    def corrects(self, prompts: Sequence[Prompt]) -> bool:
+        """Whether earlier releases gave this model other tokens for the prompts."""
+        if self.input == "chat":
+            return any([self.continued(prompt, "") for prompt in prompts])
+        return self.reads_at_eos or any(self.texts_for(prompt, "")[1:] == [HAS_BOS] for prompt in prompts)
 
     def encode(self, texts: list[str]) -> dict[str, list[int]]:
-        is_chat = self.input == "chat" or (self.input == "as_given" and texts[1:] == [CHAT])
+        segments, form = (texts, []) if self.input == "pair" else (texts[:1], texts[1:])
+        is_chat = self.input == "chat" or form == [CHAT]
         encoded = self.tokenizer(
-            *(
-                [text] for text in texts[: 1 if is_chat else 2]
-            ),  # outside a batch, an empty second segment would lose its separator
+            *([text] for text in segments),  # outside a batch, an empty second segment would lose its separator
             add_special_tokens=not is_chat,  # a template adds them itself
             return_token_type_ids=None if self.is_classifier or self.input == "pair" else False,
-            truncation=True,
-            max_length=self.max_length - (self.last_token is not None),
+            verbose=False,
         )
-        row = {key: values[0] for key, values in encoded.items()}
-        if self.last_token is None or row["input_ids"][-1:] == [self.last_token]:
+        row = {key: values[0][form == [HAS_BOS] :] for key, values in encoded.items()}
+        last = self.tokenizer.eos_token_id if self.reads_at_eos and not is_chat else self.last_token
+        if last is None or row["input_ids"][-1:] == [last]:
             return row
-        return {key: [*values, self.last_token if key == "input_ids" else values[-1]] for key, values in row.items()}
+        return {key: [*values, last if key == "input_ids" else values[-1]] for key, values in row.items()}
 
     @torch.no_grad()
-    def forward(self, rows: list[dict[str, list[int]]]) -> list[float]:
+    def score(self, batch: list[list[str]]) -> list[float]:
+        rows = list(map(self.encode, batch))
         model, inputs = self.model, self.tokenizer.pad(rows, padding=len(rows) > 1, return_tensors="pt")
         with self.blaming_own_code():
             output = model(**inputs.to(self.device))
@@ -207,8 +229,8 @@ class RewardModel:
         else:
             is_exclusive = self.config.problem_type != "multi_label_classification"
             rewards = (logits.softmax(1) if is_exclusive else logits.sigmoid())[:, self.label]
-        if not all(map(math.isfinite, rewards.tolist())):
-            raise UserError(f"reward_model={self.name} gives a reward that is not finite")
+        if not (rewards.abs() <= LARGEST).all():
+            raise UserError(f"reward_model={self.name} gives a reward that is not a number within ±{LARGEST:g}")
         return rewards.tolist()
 
     def read(self, output: object, n_rows: int) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 from leandpo.errors import UserError, printable
 from leandpo.evaluation.comparable import say
-from leandpo.evaluation.curves import EVALUATED, JUDGED
+from leandpo.evaluation.curves import EVALUATED, FINISHED, JUDGED
 from leandpo.evaluation.groups import Group
 from leandpo.evaluation.intervals import difference, with_margin
 
@@ -15,10 +15,14 @@ COLUMNS = {  # the heading, and the digits after the point
     "reward": ("Reward", 3),
     "kl": ("KL", 2),
     "length": ("Length", 1),
+    FINISHED: ("Finished", 2),
     "win_rate": ("Win rate", 3),
+    JUDGED: ("Judged", 1),
+    "reward/eval": ("Held-out reward", 3),
     "rewards_eval/accuracies": ("Accuracy", 3),
     "loss/eval": ("Held-out loss", 3),
 }
+UNCOMPARED = (FINISHED, JUDGED, "reward/eval", "loss/eval")  # counts, and what each run has on its own scale
 NEEDS = {"kl": "reference", "rewards_eval/accuracies": "held-out examples"}  # in common, for a difference
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -44,9 +48,7 @@ MOST_NARROW_COLUMNS = 5
 def make_table(groups: Sequence[Group]) -> list[list[str]]:
     """A heading, then one row per group. All of a row is from one checkpoint: the last evaluated."""
     metrics = metrics_of(groups)
-    if "win_rate" in metrics:
-        metrics.insert(metrics.index("win_rate") + 1, JUDGED)
-    rows = [["Run", "Seeds", "Examples", *("Judged" if each == JUDGED else COLUMNS[each][0] for each in metrics)]]
+    rows = [["Run", "Seeds", "Examples", *(COLUMNS[each][0] for each in metrics)]]
     for group in groups:
         rows.append([group.label, str(group.n_seeds), str(group.last), *(cell_of(group, each) for each in metrics)])
     return rows
@@ -55,20 +57,21 @@ def make_table(groups: Sequence[Group]) -> list[list[str]]:
 def cell_of(group: Group, metric: str) -> str:
     if (value := group.final(metric)) is None:
         return ""
-    return (
-        f"{round(value.mean, 1):g}" if metric == JUDGED else with_margin(value.mean, value.margin, COLUMNS[metric][1])
-    )
+    digits = COLUMNS[metric][1]
+    return f"{round(value.mean, digits):g}" if metric == JUDGED else with_margin(value.mean, value.margin, digits)
 
 
 def metrics_of(groups: Sequence[Group]) -> list[str]:
-    """Beside the measures of samples, a page has no room for the loss."""
+    """Beside the measures of samples, a page has no room for the loss, nor for a second reward."""
     metrics = [metric for metric in COLUMNS if any(metric in group.curves for group in groups)]
-    return [metric for metric in metrics if metric != "loss/eval" or not set(metrics) & set(EVALUATED)]
+    left_out = ["loss/eval"] if set(metrics) & set(EVALUATED) else []
+    left_out += ["reward/eval"] if all("reward" in each.curves for each in groups if each.final("reward/eval")) else []
+    return [metric for metric in metrics if metric not in left_out]
 
 
 def make_differences(groups: Sequence[Group], baseline: Group) -> list[list[str]]:
-    """Each other group minus the baseline. Losses have no common scale, so they have no differences."""
-    metrics = [metric for metric in metrics_of(groups) if metric != "loss/eval" and baseline.final(metric)]
+    """Each other group minus the baseline."""
+    metrics = [metric for metric in metrics_of(groups) if metric not in UNCOMPARED and baseline.final(metric)]
     rows = [["Run", *(f"Δ {COLUMNS[metric][0]}" for metric in metrics)]]
     for group in groups:
         if group is not baseline:
@@ -96,7 +99,7 @@ def make_caption(result: dict[str, Any] | None) -> str:
     caption = "Means ± a 95% confidence interval over prompts, and over seeds where there are several."
     if result:
         caption += f" Samples: {result['n_prompts']} held-out prompts, up to {result['max_new_tokens']} tokens"
-        caption += f" at temperature {result['temperature']:g}."
+        caption += f" at temperature {result['temperature']:g}. Finished is the share that ended by themselves."
     if result and (labeller := result["judge"] or result["reward_model"]) and result["win_rate"] is not None:
         rival = "the chosen responses" if result["against"] == "chosen" else "another model's samples"
         how = "decided by the function" if labeller.get("input") == "function" else "model-labelled, by"
@@ -107,7 +110,7 @@ def make_caption(result: dict[str, Any] | None) -> str:
 
 def remarks_on(groups: Sequence[Group]) -> str:
     """For the caption. It also tells the user what is missing."""
-    metrics, remarks = metrics_of(groups), ""
+    metrics, remarks = [each for each in metrics_of(groups) if each not in (FINISHED, JUDGED)], ""
     lacking = [each.label for each in groups if any(x and x.margin is None for x in map(each.final, metrics))]
     if lacking:
         say(f"Some numbers of {', '.join(lacking)} have no ±: the runs kept no values by prompt, or only one.")

@@ -10,8 +10,8 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -36,13 +36,6 @@ class Task:
         return self.function(*self.models, batch)
 
 
-@dataclass
-class _Worker:
-    process: Any
-    pipe: Connection
-    models: dict[int, Any] = field(default_factory=dict)  # those that it holds, by their id in the command's process
-
-
 def count_workers(options: DictConfig) -> int:
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise UserError("this command starts its own workers, one for each GPU: run it with python, not torchrun")
@@ -57,17 +50,18 @@ class Workers:
     """They start once there is a batch for them. With one, the work is done in this process."""
 
     def __init__(self, count: int = 1) -> None:
-        self.count, self.started = count, list[_Worker]()
+        self.count, self.started = count, dict[Any, Any]()  # the processes, by their pipes
+        self.held: dict[Any, dict[int, Any]] = {}  # each worker's models, by their ids in this process
 
     def __enter__(self) -> "Workers":
         return self
 
     def __exit__(self, *_: object) -> None:
         while self.started:
-            worker = self.started.pop()
-            worker.process.kill()
-            worker.process.join()
-            worker.pipe.close()
+            pipe, process = self.started.popitem()
+            process.kill()
+            process.join()
+            pipe.close()
 
     def map(self, compute: Callable[[list[Any]], list[Any]], batches: Sequence[list[Any]]) -> Iterator[tuple[int, Any]]:
         """Each batch's index and values, as they are finished."""
@@ -76,28 +70,24 @@ class Workers:
             return
         while len(self.started) < min(self.count, len(batches)):
             self.start_one()
-        waiting, busy = list(enumerate(batches))[::-1], dict[Any, tuple[_Worker, int]]()
+        waiting, busy = list(enumerate(batches))[::-1], dict[Any, int]()
         while waiting or busy:
-            for worker in self.started:
-                if waiting and worker.pipe not in busy:
-                    index, batch = waiting.pop()
-                    new = {id(model): model for model in compute.models if id(model) not in worker.models}
-                    worker.models |= new
-                    self.send(worker, new, compute.function, list(map(id, compute.models)), batch)
-                    busy[worker.pipe] = worker, index
-            for pipe in wait(list(busy)):
-                worker, index = busy.pop(pipe)
-                with self.noticing_a_death(worker):
-                    values = worker.pipe.recv()
-                if isinstance(values, Exception):
+            for pipe in [pipe for pipe in self.started if pipe not in busy][: len(waiting)]:
+                busy[pipe], batch = waiting.pop()
+                new = {id(model): model for model in compute.models if id(model) not in self.held[pipe]}
+                self.held[pipe] |= new
+                self.call(pipe, "send", (new, compute.function, list(map(id, compute.models)), batch))
+            for ready in wait(list(busy)):
+                if isinstance(values := self.call(ready, "recv"), Exception):
+                    self.__exit__()  # or the others' answers would be taken for those of later batches
                     raise values
-                yield index, values
+                yield busy.pop(ready), values
 
     def unload(self, model: Any) -> None:
         model.unload()
-        for worker in self.started:
-            if worker.models.pop(id(model), None):
-                self.send(worker, {}, None, [id(model)], None)
+        for pipe in self.started:
+            if self.held[pipe].pop(id(model), None):
+                self.call(pipe, "send", ({}, None, [id(model)], None))
 
     def start_one(self) -> None:
         context: Any = multiprocessing.get_context(launch.START_METHOD)
@@ -105,22 +95,17 @@ class Workers:
         process = context.Process(target=_serve, args=(theirs, len(self.started), self.count), daemon=True)
         process.start()
         theirs.close()
-        self.started.append(_Worker(process, ours))
+        self.started[ours], self.held[ours] = process, {}
 
-    def send(self, worker: _Worker, *message: object) -> None:
-        with self.noticing_a_death(worker):
-            worker.pipe.send(message)
-
-    @contextmanager
-    def noticing_a_death(self, worker: _Worker) -> Iterator[None]:
+    def call(self, pipe: Any, method: str, *message: object) -> Any:
         try:
-            yield
+            return getattr(pipe, method)(*message)
         except (EOFError, ConnectionError):
-            worker.process.join(5)
-            code = worker.process.exitcode or 0
+            self.started[pipe].join(5)
+            code = self.started[pipe].exitcode or 0
             cause = f"died of {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
             advice = "If memory ran out, lower batch_size or n_workers. Finished work is kept"
-            raise UserError(f"worker {self.started.index(worker)} {cause}. {advice}") from None
+            raise UserError(f"worker {list(self.started).index(pipe)} {cause}. {advice}") from None
 
 
 def _serve(pipe: Connection, rank: int, count: int) -> None:

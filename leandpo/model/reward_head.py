@@ -47,18 +47,15 @@ def check_head(loss: nn.Module) -> None:
 
 
 def pad_with_eos(tokenizer: Tokenizer, pad_token: str | None, start: Source) -> None:
-    """A classifier skips padding, so a text then gets one reward whether or not its user ends it with EOS."""
-    if pad_token not in (None, tokenizer.eos_token):
-        raise UserError("a reward model pads with its EOS token: leave model.pad_token out")
-    tokenizer.pad_token = tokenizer.eos_token
-    if (
-        _is_one_label_classifier(config := start.config())
-        and config.get_text_config().pad_token_id != tokenizer.eos_token_id
-    ):
-        print(
-            f"WARNING: the head of {start.base} was trained at a text's last token. "
-            "Here it skips a final EOS, so its first rewards may differ."
-        )
+    """A classifier skips padding, so a text then gets one reward whether or not its user ends it with EOS.
+
+    A start model that is a reward model keeps its own pad token, and so the position at which its head was trained.
+    """
+    own: Any = start.config().get_text_config().pad_token_id if _is_one_label_classifier(start.config()) else None
+    wanted = tokenizer.convert_ids_to_tokens(own) if own in range(len(tokenizer)) else tokenizer.eos_token
+    if pad_token not in (None, wanted):
+        raise UserError("a reward model pads with its EOS token, or as its start model did: leave model.pad_token out")
+    tokenizer.pad_token = wanted
 
 
 def stored_in(source: Source) -> dict[str, Tensor]:
