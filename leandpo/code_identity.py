@@ -34,9 +34,9 @@ def of_modules(modules: Iterable[ModuleType]) -> str:
     return _digest(_text(_tree(module)) for module in modules)
 
 
-def of_class(kind: type) -> str:
-    """Of the class and whatever it names outside libraries, so another loss in the same file changes nothing."""
-    return _digest(code for codes in reach(kind).values() for code in codes)
+def of_class(kind: type, without: tuple[str, ...] = ()) -> str:
+    """Of the class and whatever it names outside libraries, so another class in the same file changes nothing."""
+    return _digest(code for codes in reach(kind, without).values() for code in codes)
 
 
 def of_name(module: ModuleType, name: str) -> str:
@@ -45,19 +45,22 @@ def of_name(module: ModuleType, name: str) -> str:
     return _digest(code for codes in reached.values() for code in codes)
 
 
-def reach(kind: type) -> dict[tuple[ModuleType, str], list[str]]:
-    """The top-level statements behind each (module, name) that a class leads to."""
+def reach(kind: type, without: tuple[str, ...] = ()) -> dict[tuple[ModuleType, str], list[str]]:
+    """The top-level statements behind each (module, name) that a class leads to, `without` some packages."""
     bases = [(sys.modules.get(base.__module__), base.__qualname__.partition(".")[0]) for base in kind.__mro__]
-    return _reach_from(bases, kind.__module__.partition(".")[0])
+    return _reach_from(bases, kind.__module__.partition(".")[0], without)
 
 
-def _reach_from(waiting: list[tuple[ModuleType | None, str]], home: str) -> dict[tuple[ModuleType, str], list[str]]:
+def _reach_from(
+    waiting: list[tuple[ModuleType | None, str]], home: str, without: tuple[str, ...] = ()
+) -> dict[tuple[ModuleType, str], list[str]]:
     found: dict[tuple[ModuleType, str], list[str]] = {}
     while waiting:
         module, name = waiting.pop()
         if module is None or (module, name) in found:
             continue
-        if is_library(module) and module.__name__.partition(".")[0] not in (home, "leandpo"):
+        package = module.__name__.partition(".")[0]
+        if package in without or (is_library(module) and package not in (home, "leandpo")):
             continue
         for star in _tree(module).body:
             if isinstance(star, ast.ImportFrom) and star.names[0].name == "*":

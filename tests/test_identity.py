@@ -399,6 +399,21 @@ def test_a_forks_trainer_does_not_get_the_plain_reference_cache_in_bfloat16(run,
         assert n_computed(capsys) == expected
 
 
+def test_a_forks_trainer_resumes_after_an_edit_beside_it_but_not_in_it(run, tmp_path, monkeypatch):
+    def resumed(text, *more):
+        (tmp_path / "own_trainer.py").write_text(text)
+        sys.modules.pop("own_trainer", None)
+        return run("trainer._target_=own_trainer.Mine", "eval_every=7", *more)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    unbroken = resumed(text := "import trainers\nRATE = 1\nclass Mine(trainers.BasicTrainer):\n    rate = RATE\n")
+    cut = cut_back(unbroken, 7, tmp_path / "cut")
+    with pytest.raises(UserError, match="the code of the trainer changed"):
+        resumed(text.replace("1", "20"), cut)
+    assert_identical(resumed(text + "class Other(Mine): ...\n", cut), unbroken)
+
+
 def edit_before_the_workers_import(job):
     job.config.run_info.code[-1]["loss"] = "as it was"
     helpers.train.work(job)

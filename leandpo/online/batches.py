@@ -93,11 +93,11 @@ class OnlineBatches(Batches):
     def score(self, questions: list[TokenizedPrompt], samples: list[list[Continuation]]) -> list[list[float]]:
         """One worker scores each prompt, and by itself, so that not even the rounding depends on the sharding."""
         tokenizer, own, failure = self.trainer.job.tokenizer, {}, None
-        deadline = time.monotonic() + self.trainer.config.worker_timeout_secs / 2  # before the other workers give up
+        seconds = self.trainer.config.worker_timeout_secs / 2  # before the other workers give up
         try:
             for index in range(dist.get_rank(), len(questions), dist.get_world_size()):
                 texts = [text_of(tokenizer, questions[index], each.tokens, self.stops) for each in samples[index]]
-                with interrupting(deadline) if isinstance(self.reward, RewardFunction) else nullcontext():
+                with interrupting(seconds) if isinstance(self.reward, RewardFunction) else nullcontext():
                     own[index] = self.reward.rewards([questions[index].prompt] * len(texts), texts, Memo(None))
         except UserError as error:
             failure = str(error)

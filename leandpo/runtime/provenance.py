@@ -24,6 +24,7 @@ from leandpo.redaction import redacted
 from leandpo.runtime import command
 
 STARTS, DIFF, OUTSIDE = "starts.jsonl", "code.diff", "code"
+OURS, TRAINERS = ("leandpo", "trainers"), ("trainers", "leandpo.app.trainers")
 LOOP = ("leandpo.batching", "leandpo.optimizers", "leandpo.reference")
 
 
@@ -56,21 +57,19 @@ class Code:
 
 def identify(loss: type, trainer: type) -> dict[str, str]:
     """The three built-in trainers share a file, and so an identity."""
+    built_in = {sys.modules[kind.__module__] for kind in trainer.__mro__ if kind.__module__ in TRAINERS}
     return {
         "release": code_identity.RELEASE,
         "loss": code_identity.of_class(loss),
         "forward pass": code_identity.of_forward_pass(),
-        "training loop": code_identity.of_modules([*_modules_of(trainer), *map(import_module, LOOP)]),
+        "training loop": code_identity.of_modules([*built_in, *map(import_module, LOOP)]),
+        "trainer": code_identity.of_class(trainer, without=OURS),
     }
 
 
-def _modules_of(trainer: type) -> list[ModuleType]:
-    modules = {sys.modules.get(kind.__module__) for kind in trainer.__mro__ if ".runtime." not in kind.__module__}
-    return [each for each in modules if each and each.__name__.partition(".")[0] not in sys.stdlib_module_names]
-
-
-def forks_modules(trainer: type) -> list[ModuleType]:
-    return [module for module in _modules_of(trainer) if module.__name__ not in ("trainers", "leandpo.app.trainers")]
+def forks_modules(trainer: type) -> set[ModuleType]:
+    """Those outside libraries and leandpo that a trainer's code is in."""
+    return {module for module, _ in code_identity.reach(trainer, without=OURS)}
 
 
 def git(*arguments: str) -> str:

@@ -69,7 +69,7 @@ def running(processes: list[Any]) -> Iterator[list[int]]:
 
 
 @contextmanager
-def interrupting(deadline: float) -> Iterator[None]:
+def interrupting(seconds: float) -> Iterator[None]:
     """Around a user's function that may never return. It stays in the main thread, where it can set its own alarms."""
     is_done = threading.Event()
 
@@ -84,7 +84,7 @@ def interrupting(deadline: float) -> Iterator[None]:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGRTMIN)
 
     signal.signal(signal.SIGRTMIN, interrupt)
-    threading.Thread(target=watch, args=[deadline], daemon=True).start()
+    threading.Thread(target=watch, args=[time.monotonic() + seconds], daemon=True).start()
     try:
         yield
     finally:
