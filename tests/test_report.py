@@ -14,6 +14,7 @@ from helpers import Run, plain_logps, plain_model
 from test_evaluation import evaluate, samples_of, write_rows
 from test_intervals import T_TABLE, standard_error
 
+import train
 from leandpo.errors import UserError
 from leandpo.evaluation import plots, report_command, tables
 from leandpo.evaluation.intervals import estimate
@@ -100,13 +101,17 @@ def test_pairs_that_share_a_prompt_do_not_narrow_the_interval(run, pairs, tmp_pa
 
 
 @pytest.mark.slow
-def test_a_record_that_cannot_be_written_or_was_cut_costs_no_run(run, tmp_path, capsys):
-    (tmp_path / "blocked" / FILE).mkdir(parents=True)
-    assert run("n_examples=7", f"local_run_dir={tmp_path / 'blocked'}").weights()
+def test_a_record_that_cannot_be_written_or_was_cut_costs_no_run(arguments, capsys):
+    def run_after(damage):
+        def work(job):
+            damage(job.run_dir / FILE)
+            train.work(job)
+
+        return helpers.run_with(arguments("n_examples=7"), work)
+
+    assert Run(run_after(lambda file: file.mkdir())).weights()
     assert "will have no intervals" in capsys.readouterr().out
-    (tmp_path / "cut").mkdir()
-    (tmp_path / "cut" / FILE).write_text('{"counters/examples": 3, "lo')
-    assert list(read_by_example(run("n_examples=7", f"local_run_dir={tmp_path / 'cut'}").folder)) == [0, 7]
+    assert list(read_by_example(run_after(lambda file: file.write_text('{"counters/examples": 3, "lo')))) == [0, 7]
 
 
 def test_the_start_comes_first_and_differences_are_paired(sweep):
