@@ -67,7 +67,7 @@ def test_a_table_inside_a_cell_is_not_taken_for_the_header(tmp_path, header):
 
 @pytest.mark.parametrize("first, second", [("1,200", "2.5"), ("1.200", "2,5"), ("1.200", "800")])
 def test_a_mark_that_may_separate_thousands_is_in_doubt(tmp_path, first, second):
-    with pytest.raises(UserError, match=f"row 2: score holds '{first}'"):
+    with pytest.raises(UserError, match=f"row 2: score holds '{first}'.*may separate thousands"):
         read(save(tmp_path / "rows.csv", f"prompt;response;score\nQ;a;{first}\nQ;b;{second}\n"))
 
 

@@ -51,7 +51,8 @@ def number(row: Row, column: str) -> float:
             return float(value)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise UserError(f"{column} holds {value!a:.40}, not a finite number written like 1.5 or -1200")
+    doubt = ": its mark may separate thousands" if getattr(value, "is_in_doubt", False) else ""
+    raise UserError(f"{column} holds {value!a:.40}, not a finite number written like 1.5 or -1200{doubt}")
 
 
 def check_no_media(fields: dict[str, Any]) -> None:
