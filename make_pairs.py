@@ -75,7 +75,7 @@ def write_pairs(options: DictConfig) -> None:
     held_out_ids = {prompt.id for prompt in held_out + kept}
     training = [prompt for prompt in read_prompts(datasets, False, options.seed) if prompt.id not in held_out_ids]
     held_out = finder.unseen(held_out, [policy]) if options.n_test_prompts else []
-    policy.encoder.cuts = False  # a row holds its whole prompt, so its samples have to be of that
+    policy.encoder.cuts = policy.encoder.cuts_every_prompt = False  # a row holds the prompt that was sampled from
     test, train = (
         encode_prompts(policy.encoder, prompts, n_wanted, options.max_new_tokens, policy.positions)
         for prompts, n_wanted in [(held_out, options.n_test_prompts), (training, options.n_prompts)]

@@ -611,11 +611,12 @@ def test_a_folder_of_pairs_has_one_writer_and_keeps_what_a_user_put_there(traine
         pairs_from(output, *options)
 
 
-@pytest.mark.parametrize("is_run", [True, False])
-def test_pairs_are_sampled_from_their_whole_prompt_and_keep_any_column(is_run, trained, tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("limit", ["max_length=64", "max_prompt_length=32", None])
+def test_pairs_are_sampled_from_their_whole_prompt_and_keep_any_column(limit, run, tiny, tmp_path, monkeypatch):
     row, asked, generate = {"prompt": " a" * 600, "note": "half \ud83d"}, [], policies._generate
     monkeypatch.setattr(policies, "_generate", lambda p, batch, **k: asked.extend(batch) or generate(p, batch, **k))
-    options = [f"run={trained}" if is_run else f"model.name_or_path={tiny()}", "reward_function=test_evaluation.length"]
+    model = f"run={run('max_length=null', limit).folder}" if limit else f"model.name_or_path={tiny()}"
+    options = [model, "reward_function=test_evaluation.length"]
     (made,) = pairs_from(
         tmp_path / "pairs", *options, f"datasets=[{write_rows(tmp_path / 'a.jsonl', [row])}]", "pairs=list"
     )
