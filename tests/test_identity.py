@@ -259,7 +259,7 @@ def test_replies_without_a_verdict_are_asked_for_again_and_the_table_counts_them
     with judge_server(lambda texts: broken.get(texts["prompt"][:5], "Verdict: tie")) as (address, requests):
         options = ["judge.model=local", f"judge.base_url={address}"]
         evaluate(folder, *options)
-        assert table_of([folder], tmp_path / "report")[0]["Judged"] == "2"
+        assert "Win rate" not in table_of([folder], tmp_path / "report")[0]
         broken.clear()
         evaluate(folder, *options), evaluate(folder, *options)
     assert table_of([folder], tmp_path / "report")[0]["Judged"] == "5" and len(requests) == 10 + 6

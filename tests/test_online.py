@@ -69,6 +69,7 @@ def plain_online_training(folder, rows, loss, reward=rules.likeness, temperature
             draws = np.random.default_rng([0, 1, update, place]).random((N_SAMPLES, N_NEW))
             drawn = [plain_sample(policy, prompt, each, 1.0) for each in draws]
             texts = [tokenizer.decode(prompt + each, skip_special_tokens=True)[len(row["prompt"]) :] for each in drawn]
+            texts = [text.rstrip("\ufffd") if each[-1] else text for text, each in zip(texts, drawn, strict=True)]
             rewards = torch.tensor(reward(row["prompt"], texts, row), dtype=torch.float32)
             logps = torch.stack([plain_logps(policy, prompt, each).sum() for each in drawn])
             ratios = logps - torch.stack([plain_logps(reference, prompt, each).sum() for each in drawn]).detach()
@@ -328,6 +329,7 @@ def test_every_loss_goes_online_and_gets_its_kind_of_example(loss, online, argum
             draws = np.random.default_rng([0, 1, 0, place]).random((N_SAMPLES, N_NEW))
             drawn = [plain_sample(model, example.prompt, each, 1.0) for each in draws]
             texts = [job.tokenizer.decode(each, skip_special_tokens=True) for each in drawn]
+            texts = [text.rstrip("\ufffd") if each[-1] else text for text, each in zip(texts, drawn, strict=True)]
             scores = dict(zip(map(tuple, drawn), rules.likeness("", texts, row), strict=True))
             given = [scores.get(tuple(response)) for response in example.responses]
             high, low = max(scores.values()), min(scores.values())

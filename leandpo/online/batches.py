@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from leandpo import devices
 from leandpo.batching import Batches
+from leandpo.data.prepared import RULES_VERSION
 from leandpo.data.records import PAIR_SCORES
 from leandpo.errors import UserError
 from leandpo.evaluation.memo import Memo
@@ -43,6 +44,7 @@ class OnlineBatches(Batches):
     def __init__(self, trainer: TrainerBase) -> None:
         super().__init__(trainer.job.data.train, trainer.config)
         self.trainer, self.asked = trainer, Asked(trainer.job.data)
+        self.raw = trainer.job.data.rules < RULES_VERSION  # a stored run keeps the texts that it was rewarded for
         self.longest_response = trainer.job.data.longest_response
         self.reward, self.stops = reward_of(trainer.config, trainer.world.device), stop_token_ids(trainer.job.tokenizer)
 
@@ -96,7 +98,7 @@ class OnlineBatches(Batches):
         seconds = self.trainer.config.worker_timeout_secs / 2  # before the other workers give up
         try:
             for index in range(dist.get_rank(), len(questions), dist.get_world_size()):
-                texts = [text_of(tokenizer, questions[index], each.tokens, self.stops) for each in samples[index]]
+                texts = [text_of(tokenizer, questions[index], s.tokens, self.stops, self.raw) for s in samples[index]]
                 with interrupting(seconds) if isinstance(self.reward, RewardFunction) else nullcontext():
                     own[index] = self.reward.rewards([questions[index].prompt] * len(texts), texts, Memo(None))
         except UserError as error:

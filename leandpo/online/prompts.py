@@ -26,7 +26,6 @@ from leandpo.data.values import Skip, number
 from leandpo.errors import UserError, whole_number
 from leandpo.evaluation.questions import TokenizedPrompt, default_new_tokens, encode_prompts
 from leandpo.evaluation.reward_function import Reward, RewardFunction, reward_from
-from leandpo.evaluation.rewards import RewardModel
 from leandpo.loss_api import Needs
 from leandpo.model.weights import length_of_run
 
@@ -45,8 +44,6 @@ def reward_of(config: DictConfig, device: torch.device = devices.HOST) -> Reward
         ) from None
     if not reward:
         raise UserError("online training needs online.reward_function=<module.function> or online.reward_model=<model>")
-    if isinstance(reward, RewardModel):
-        reward.reports_every_cut = False
     return reward
 
 

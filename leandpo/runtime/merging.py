@@ -1,5 +1,6 @@
 """What merge.py does: an adapter and its base to a plain model folder."""
 
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
 from leandpo.files import follow_umask, writing_to
 from leandpo.model import adapters, reward_head, side_files
-from leandpo.model.checkpoint_info import ADAPTER_CONFIG, AdapterBase
+from leandpo.model.checkpoint_info import ADAPTER_CONFIG, CHECKPOINT_INFO, AdapterBase, checkpoint_info
 from leandpo.model.loading import load_model, skipped_weights
 from leandpo.model.weights import check_base, find_weights, has_tokenizer
 from leandpo.runtime import checkpoints, model_card
@@ -61,6 +62,8 @@ def merge(
             tokenizer.save_pretrained(unfinished)
             side_files.write(unfinished, files)
             model_card.write_for_merged(Path(adapter), unfinished)
+            if run_dir := checkpoint_info(Path(adapter)).get("run_dir"):  # so that eval.py knows what it trained on
+                (unfinished / CHECKPOINT_INFO).write_text(json.dumps({"run_dir": run_dir}))
             follow_umask(unfinished)
             for file in list(unfinished.iterdir()):
                 file.rename(output / file.name)
