@@ -39,6 +39,6 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: .
+    dir: .hydra # for its multirun.yaml
     subdir: .
   output_subdir: null

@@ -450,7 +450,7 @@ def test_a_value_that_looked_like_a_secret_does_not_stop_a_resume(key, value, ru
         ("model.chat_template_kwargs={a:1}", "with a plus: +model.chat_template_kwargs.NAME="),
         ("+learning_rate=1e-3", "nothing reads the key learning_rate. Did you mean lr?"),
         ("+beta=0.2", "Did you mean loss.beta?"),
-        ("+model.dtpye=bf16", "Did you mean model."),
+        ("+model.policy_dtpye=bfloat16", "Did you mean model.policy_dtype?"),
         ("+num_train_epochs=3", "Did you mean n_epochs?"),
         ("+bf16=true", "Did you mean model.fsdp_policy_mp?"),
         ("warmup_ratio=0.1", "Did you mean warmup_steps?"),

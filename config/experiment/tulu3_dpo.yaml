@@ -2,8 +2,8 @@
 # Tulu 3 8B's preference stage: length-normalised DPO, from the published SFT model.
 # Source: allenai/open-instruct, docs/tulu3.md, "Llama-3.1-Tulu-3-8B-DPO Reproduction". Its dpo_norm is this loss,
 # and its beta of 5 is this loss's default. That scales log-ratios per token, so it does not compare with DPO's.
-# Ours differs: a few prompts are held out, and n_eval_examples=0 trains on all, as they do. In a pair that is too
-# long, the prompt and each response keep up to 1,024 tokens, where they have one limit for the whole text.
+# Ours differs: a few prompts are held out, and n_eval_examples=0 trains on all, as they do. A pair that is too
+# long has its responses cut, or is skipped if its prompt is over 1,024 tokens. They cut the end of the whole text.
 defaults:
   - override /model: tulu3-8b-sft
   - override /loss: length_normalized

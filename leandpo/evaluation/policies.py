@@ -30,6 +30,7 @@ from leandpo.model import adapters, assembly
 from leandpo.model.adapters import adapter_identity, is_quantized
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG, AdapterBase, check_whole
 from leandpo.model.precision import Precision, check_dtypes
+from leandpo.model.pythia import has_exact_keys
 from leandpo.model.weights import Source, check_base, find_weights, policy_source, tokenizer_for
 from leandpo.packing import by_example
 from leandpo.stop_tokens import stop_token_ids
@@ -77,9 +78,10 @@ class Policy:
     def fingerprint(self) -> str:
         return self.source.fingerprint()
 
-    @property
+    @cached_property
     def identity(self) -> list[Any]:
-        return [self.fingerprint, repr(self.precision), *adapter_identity(self.config, self.source)]
+        exact_keys = ["exact keys"] if has_exact_keys(self.source.config(), self.precision.compute) else []
+        return [self.fingerprint, repr(self.precision), *adapter_identity(self.config, self.source), *exact_keys]
 
     @cached_property
     def scorer(self) -> Scorer:

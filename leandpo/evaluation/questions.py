@@ -36,7 +36,12 @@ def default_new_tokens(encoder: Encoder, prompts: Sequence[Prompt]) -> int:
 
 
 def encode_prompts(
-    encoder: Encoder, prompts: Sequence[Prompt], n_wanted: int, max_new_tokens: int | None, positions: int
+    encoder: Encoder,
+    prompts: Sequence[Prompt],
+    n_wanted: int,
+    max_new_tokens: int | None,
+    positions: int,
+    max_skipped: float = 1,
 ) -> list[TokenizedPrompt]:
     """The first prompts that can be asked. Only a given `max_new_tokens` may take a sample past the run's length."""
     questions, skipped, n_cut = list[TokenizedPrompt](), Counter[str](), 0
@@ -64,6 +69,8 @@ def encode_prompts(
     if max_new_tokens and skipped[no_room] > len(questions):
         raise UserError(f"max_new_tokens={max_new_tokens} does not fit after most prompts, in {limit} positions")
     for cause, count in (+skipped).items():
+        if cause != no_room and count > max_skipped * (len(questions) + skipped.total()):
+            raise UserError(f"{count:,} prompts are unusable: {cause}. Mend them, or raise their source's max_skipped")
         print(f"  {count:,} prompts are skipped: {cause}")
     if n_cut:
         print(f"  {n_cut:,} prompts are cut to the run's max_prompt_length, to leave room for a reply")

@@ -191,7 +191,7 @@ def untie_for(model: PreTrainedModel, folder: str) -> None:
     """Merged into one of two tied weights, an adapter would change the other too."""
     saved, layers = read_json(Path(folder) / ADAPTER_CONFIG), (model.get_input_embeddings(), head_of(model))
     names = [name for name, module in model.named_modules() if module in layers]
-    own_weights = tuple(f"{PREFIX}{name}.{part}" for name in names for part in ("lora_", "token_adapter"))
+    own_weights = tuple(f"{PREFIX}{name}.lora_" for name in names)  # peft keeps trainable tokens tied
     is_adapted = any(key.startswith(own_weights) for key in _saved_weights(folder))
     is_replaced = any(name.endswith(tuple(saved.get("modules_to_save") or ())) for name in names)
     if (is_adapted or is_replaced) and model.config.tie_word_embeddings:

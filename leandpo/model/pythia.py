@@ -44,7 +44,8 @@ def _angles_in_float32(forward: Callable, hidden: Tensor, position_ids: Tensor) 
 
 def _in_float32(part: nn.Module, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     with weights_as(list(part.modules()), torch.float32), torch.autocast(hidden.device.type, enabled=False):
-        return forward(hidden.float())
+        output = forward(hidden.float())
+    return torch.ops.aten._unsafe_view(output, output.shape)  # FSDP warns of a view, which nothing here changes
 
 
 def centred_attention(module: nn.Module, query: Tensor, key: Tensor, *arguments: Any, **keywords: Any) -> Any:

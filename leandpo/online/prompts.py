@@ -106,7 +106,8 @@ def prepare_prompts(config: DictConfig, tokenizer: Tokenizer, needs: Needs, cach
 
     # A short run tokenises only the prompts that it will reach.
     ordered = in_order(training, config.seed) if config.shuffle else list(training.values())
-    train = encode_prompts(encoder, ordered, config.n_examples or len(ordered), n_new, encoder.max_length)
+    max_skipped = max(split.source.max_skipped for split, _ in datasets)
+    train = encode_prompts(encoder, ordered, config.n_examples or len(ordered), n_new, encoder.max_length, max_skipped)
     evaluated = encode_prompts(encoder, in_order(held_out), n_eval, n_new, encoder.max_length)
     if not train:
         raise UserError(f"{', '.join(names)} has no training prompt")

@@ -54,8 +54,9 @@ def claim_folder(config: DictConfig, run_dir: Path) -> bool:
         check_same_numbers(saved, config)
     elif in_the_way := [name for name in WRITTEN if os.path.lexists(run_dir / name)]:
         with suppress(OSError, UserError):
-            if "run_info" in (own := read_yaml(run_dir / "config.yaml")) and own.local_run_dir == str(run_dir):
-                return False  # a run that never got as far as an update
+            own = read_yaml(run_dir / "config.yaml")
+            if "run_info" in own and (own.local_run_dir == str(run_dir) or "starts.jsonl" in in_the_way):
+                return False  # a run that never got as far as an update, and no mere copy of a config
         raise UserError(f"a run would overwrite {run_dir / in_the_way[0]}: choose another local_run_dir")
     return bool(saved)
 
