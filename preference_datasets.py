@@ -13,10 +13,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from leandpo.data.bare_prompts import with_template
 from leandpo.data.extras import Extras
-from leandpo.data.hold_out import prompt_hash, read_side
+from leandpo.data.hold_out import read_side
 from leandpo.data.layouts import Record
 from leandpo.data.messages import ASSISTANT, transcript
 from leandpo.data.prepared import PreparedData, prepare
+from leandpo.data.prompts import training_ids
 from leandpo.data.records import Report, pool_scores, select
 from leandpo.data.splits import dataset_names, find_splits
 from leandpo.data.tokenization import Encoder, Tokenizer
@@ -86,9 +87,7 @@ def get_dataset(
     if sources is None:
         sources = DictConfig(OmegaConf.load(CONFIG_FOLDER / "config.yaml")).sources
     train, test = find_splits(name, sources, cache_dir, with_test=True)
-    trained = (
-        {prompt_hash(record) for _, record in read_side(train, test, False)[0]} if test and split == "test" else ()
-    )
+    trained = training_ids(train, test, has_hold_out=True) if test and split == "test" else ()
     records, report = read_side(train, test, split == "test", trained)
 
     data: TextData = {}

@@ -33,8 +33,7 @@ from leandpo.packing import arrangement, token_data
 from leandpo.parallel import global_norm, local, on_first_host
 from leandpo.reference import ReferenceScores
 from leandpo.runtime.base import TrainerBase
-from leandpo.runtime.by_example import ByExample
-from leandpo.runtime.metrics import MetricMeans
+from leandpo.runtime.metrics import ByExample, MetricMeans
 from leandpo.runtime.supervisor import supervising
 
 

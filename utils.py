@@ -23,10 +23,7 @@ from leandpo.files import ADVICE
 from leandpo.older_libraries import if_taken
 from leandpo.runtime import command, console, sweep
 from leandpo.runtime.earlier_settings import as_hydra_takes_it
-from leandpo.runtime.folders import (
-    get_local_dir,
-    make_folder,
-)
+from leandpo.runtime.folders import get_local_dir, make_folder
 from leandpo.runtime.metrics import METRICS
 from leandpo.runtime.settings import escaped
 from leandpo.runtime.unread_keys import check_added_keys, choices_with, declared_keys

@@ -71,12 +71,9 @@ def in_kernels_dtype(
         return attend(*(states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value)))
     # Such keys need all the bits that a fast kernel has: float16's, and none spent on what they share.
     key, device = key - (centre_of(key) if centre is None else centre), value.device.type
-    inputs, dtype = (
-        [states.squeeze(0).transpose(0, 1) for states in (query, key, value)],
-        torch.get_autocast_dtype(device),
-    )
+    inputs = [states.squeeze(0).transpose(0, 1) for states in (query, key, value)]
     with torch.autocast(device, enabled=False):
-        output = attend(*(states.half() for states in inputs)).to(dtype)
+        output = attend(*(states.half() for states in inputs)).to(torch.get_autocast_dtype(device))
     if output.requires_grad:
         _scale_gradient_between(output, inputs)
     return output

@@ -34,14 +34,8 @@ def of_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
 def _remembered(compute: Callable[[Path], str], file: Path) -> str:
     status = file.stat()
-    key = (
-        compute.__name__,
-        str(file.absolute()),
-        status.st_ino,
-        status.st_size,
-        status.st_mtime_ns,
-        status.st_ctime_ns,
-    )
+    version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    key = compute.__name__, str(file.absolute()), version
     if key not in known:
         known[key] = compute(file)
     return known[key]

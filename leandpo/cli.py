@@ -80,34 +80,7 @@ def one_line_errors() -> Iterator[None]:
         sys.exit(130)
 
 
-def _become(script: str) -> None:
-    """So that installed and checked-out runs take one path."""
-    os.execv(sys.executable, [sys.executable, str(ROOT / script), *sys.argv[1:]])
-
-
-def train() -> None:
-    _become("train.py")
-
-
-def evaluate() -> None:
-    _become("eval.py")
-
-
-def make_pairs() -> None:
-    _become("make_pairs.py")
-
-
-def report() -> None:
-    _become("report.py")
-
-
-def preview() -> None:
-    _become("preview.py")
-
-
-def merge() -> None:
-    _become("merge.py")
-
-
-def repeat() -> None:
-    _become("repeat.py")
+def run_installed() -> None:
+    """leandpo-make-pairs becomes make_pairs.py, so that installed and checked-out runs take one path."""
+    script = os.path.basename(sys.argv[0]).removeprefix("leandpo-").replace("-", "_")
+    os.execv(sys.executable, [sys.executable, str(ROOT / f"{script}.py"), *sys.argv[1:]])

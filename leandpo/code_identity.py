@@ -14,7 +14,7 @@ from types import ModuleType
 
 FORWARD_PASS = ("leandpo.logprobs", "leandpo.packing", "leandpo.attention", "leandpo.long_attention", "leandpo.head")
 # Of the forward pass and of the sampler. Put in new ones after a change that moves no number beyond rounding.
-RELEASED = ("8e9f6b21e3340372", "32eb13f64b46824b")
+RELEASED = ("26e373e666c9eabf", "32eb13f64b46824b")
 # A run resumes only under the code that began it. Raise this after a refactoring, which then counts as no edit.
 RELEASE = "3"
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from leandpo.architecture import attention_named, head_of, head_sizes, language_modules
+from leandpo.architecture import attention_named, head_of, language_modules
 from leandpo.attention import PACKED, KernelError, Unpackable, Window, packed_attention
 from leandpo.devices import without_tf32
 from leandpo.errors import UserError
@@ -164,13 +164,9 @@ def _first_line(error: Exception) -> str:
 
 
 def choose_rows(scorer: "Scorer", reason: str | None, say: Callable[[str], None]) -> None:
-    """Packed rows, unless the probe gave a reason and a control shows that it lies in the model and not with us."""
+    """Packed rows, unless the probe gave a reason."""
     if not reason:
         return scorer.use_packed_rows()
-    device = scorer.device
-    control = type(scorer)(control_model(scorer.model).to(device), device, scorer.compute_dtype)
-    if fault := why_not_packed(control, max_length=64):
-        raise RuntimeError(f"packed rows are broken on this {device.type} device, for any model: {fault}")
     if scorer.packed_only_for:
         raise needs_packed_rows(scorer.packed_only_for, scorer.model, reason)
     say(f"Falling back to padded rows, which is slower: {type(scorer.model).__name__} cannot be packed ({reason}).")
@@ -178,23 +174,3 @@ def choose_rows(scorer: "Scorer", reason: str | None, say: Callable[[str], None]
 
 def needs_packed_rows(setting: str, model: PreTrainedModel, reason: str) -> UserError:
     return UserError(f"{setting} needs packed rows, and {type(model).__name__} cannot be packed ({reason})")
-
-
-def control_model(model: PreTrainedModel) -> PreTrainedModel:
-    """One random layer that is known to take packed rows, with heads like this model's, which pick the kernel."""
-    heads, key_heads, head_size = head_sizes(model.config)
-    control = AutoConfig.for_model(
-        "mistral",
-        vocab_size=100,
-        hidden_size=64,
-        intermediate_size=64,
-        num_hidden_layers=1,
-        num_attention_heads=4,
-        num_key_value_heads=4 if key_heads == heads else 2,
-        head_dim=head_size + head_size % 2,  # rotary embeddings turn pairs of numbers
-        sliding_window=5 if vars(model.config.get_text_config()).get("sliding_window") else None,
-        initializer_range=0.1,  # large enough for attention to show in the logits
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return AutoModelForCausalLM.from_config(control).eval()

@@ -12,7 +12,7 @@ import torch
 from helpers import ROOT, WORDS, plain_model
 from torch.nn.utils.rnn import pad_sequence
 
-from leandpo import loss_check
+from leandpo import loss_config
 from leandpo.batching import Schedule
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.lists import Lists
@@ -119,15 +119,15 @@ def why_sharding_matters(loss, *arguments):
         return torch.cat([losses[row, None].detach(), *(each[row].flatten() for each in gradients)])
 
     device, name = torch.device("cpu"), type(loss).__name__
-    states, everyone = loss_check.random_states(device), list(range(len(inputs[0].mask)))
+    states, everyone = loss_config.random_states(device), list(range(len(inputs[0].mask)))
     for row in everyone:
         together, again, alone = outcome(everyone, row), outcome(everyone, row), outcome([row], 0)
-        if loss_check.random_states(device) != states:
-            return f"{name} {loss_check.DRAWS}"
+        if loss_config.random_states(device) != states:
+            return f"{name} {loss_config.DRAWS}"
         if not torch.equal(again, together):
-            return f"{name} changes its state in forward, or {loss_check.DRAWS}"
+            return f"{name} changes its state in forward, or {loss_config.DRAWS}"
         if (alone - together).norm() > 1e-4 * together.norm():
-            return f"{name} {loss_check.REDUCES}"
+            return f"{name} {loss_config.REDUCES}"
     return None
 
 

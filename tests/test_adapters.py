@@ -23,7 +23,7 @@ import trainers
 from leandpo.errors import UserError
 from leandpo.model import adapters, loading, quantization
 from leandpo.parallel import local
-from leandpo.runtime import merging
+from merge import merge
 
 LN2 = math.log(2)
 
@@ -80,7 +80,7 @@ def test_dpo_from_an_sft_adapter_equals_a_plain_peft_loop(adapter, architecture,
     assert not (dpo.folder / "LATEST" / "policy.pt").exists()
 
     assert_same_run(run(*settings, "live_reference=true", "trainer=FSDPTrainer"), dpo, before)
-    merging.merge(str(dpo.folder / "LATEST"), tmp_path / "merged", None, torch.float32, False)
+    merge(str(dpo.folder / "LATEST"), tmp_path / "merged", None, torch.float32, False)
     merged = summed_logps(plain_model(tmp_path / "merged"), data.eval).mean().item()
     assert merged == pytest.approx(dpo.series("logps_eval/chosen")[-1], rel=1e-5)
 
@@ -170,7 +170,7 @@ def test_trained_embeddings_are_float32_and_pass_to_the_next_stage(run, tiny, tm
     head, name = helpers.weights_in(tiny())["lm_head.weight"], "base_model.model.lm_head.weight"
     assert (sft.weights()[name] != head.bfloat16()).float().mean() > 0.99
     assert torch.equal(dpo.weights()[name], sft.weights()[name])
-    merging.merge(str(dpo.folder / "LATEST"), tmp_path / "merged", str(tiny()), torch.float32, False)
+    merge(str(dpo.folder / "LATEST"), tmp_path / "merged", str(tiny()), torch.float32, False)
     assert torch.equal(helpers.weights_in(tmp_path / "merged")["lm_head.weight"], sft.weights()[name])
 
 
@@ -291,7 +291,7 @@ def test_pefts_adapter_on_one_of_two_tied_weights_keeps_its_function(settings, r
     for weight in wrapper.parameters():
         weight.data += weight.requires_grad * 0.2 * torch.randn_like(weight)
     wrapper.save_pretrained(adapter := tmp_path / "adapter")
-    merging.merge(str(adapter), tmp_path / "merged", None, torch.float32, False)
+    merge(str(adapter), tmp_path / "merged", None, torch.float32, False)
     layout = FSDP if settings == ON_TIED_WEIGHTS[0] else []
     started = run(f"model.name_or_path={tiny('qwen2')}", f"model.archive={adapter}", "lr=0", "n_examples=7", *layout)
     for folder in (tmp_path / "merged", started.folder / "LATEST"):

@@ -21,6 +21,7 @@ from leandpo import devices
 from leandpo.errors import UserError
 from leandpo.evaluation import workers
 from leandpo.evaluation.memo import Memo
+from leandpo.evaluation.options import explaining_failures
 from leandpo.evaluation.workers import Task, Workers
 
 # ruff: noqa: F811
@@ -148,11 +149,10 @@ def test_each_worker_keeps_a_model_until_it_is_unloaded_and_finished_work_starts
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "item, kind, message",
-    [("killed", UserError, "worker 0 died of SIGKILL"), ("too large", torch.OutOfMemoryError, None)]
-    + [("", RuntimeError, "ZeroDivisionError")],
+    [("killed", UserError, "a worker died"), ("too large", UserError, "out of memory"), ("", ZeroDivisionError, None)],
 )
 def test_a_workers_failure_reaches_the_command(item, kind, message):
-    with pytest.raises(kind, match=message), Workers(2) as pool:
+    with pytest.raises(kind, match=message), explaining_failures(), Workers(2) as pool:
         Memo(None, workers=pool).get("Work", 0, [item], Task(Model.work, (Model(),)), 1)
     assert not multiprocessing.active_children()
 

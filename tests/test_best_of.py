@@ -19,9 +19,10 @@ from test_evaluation import (
     write_rows,
 )
 
+import report as report_script
 from leandpo.data.prompts import Prompt
 from leandpo.errors import UserError
-from leandpo.evaluation import best_of, intervals, policies, report_command
+from leandpo.evaluation import best_of, intervals, policies
 from leandpo.evaluation.memo import Memo
 
 # ruff: noqa: F811
@@ -79,14 +80,14 @@ def test_another_model_may_pick_and_the_report_keeps_each_n_apart(trained, rewar
     assert any(line["reward"] < max(line["rewards"]) for line in lines)
     assert rows[1]["kl"] == pytest.approx(math.log(6) - 5 / 6)  # of the start weights, which are the reference
 
-    report_command.report([str(trained)], tmp_path / "report", None, {})
+    report_script.report([str(trained)], tmp_path / "report", None, {})
     *_, plain, picked, _, caption = (tmp_path / "report/results.md").read_text().splitlines()
     assert f"| dpo | 1 | 15 | {rows[2]['reward']:.3f} " in plain and "decided by the function rules.likeness" in caption
     assert "The KL of a best of N is an upper bound" in caption
     assert f"| dpo, best of 6 | 1 | 15 | {rows[3]['reward']:.3f} " in picked
     evaluate(trained, RULE, "best_of=6")
     with pytest.raises(UserError, match="picked by different rewards"):
-        report_command.report([str(trained)], tmp_path / "report", None, {})
+        report_script.report([str(trained)], tmp_path / "report", None, {})
 
 
 @torch.no_grad()

@@ -20,10 +20,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 import eval as eval_script
 import make_pairs
+import report as report_script
 from leandpo.data.prompts import Prompt
 from leandpo.data.tokenization import Encoder, load_tokenizer
 from leandpo.errors import UserError
-from leandpo.evaluation import frontier, groups, intervals, judge, policies, report_command, rewards, tables
+from leandpo.evaluation import frontier, groups, intervals, judge, policies, rewards, tables
 from leandpo.evaluation.memo import FILE_NAME, Memo
 from leandpo.evaluation.questions import encode_prompts, text_of
 from leandpo.model import adapters, quantization
@@ -656,7 +657,7 @@ def test_a_sweep_is_evaluated_and_reported_with_its_seeds_averaged(run, reward_m
     for beta, seed in [(10, 0), (10, 1), (5, 0), (5, 1)]:
         run(f"loss.beta={beta}", f"seed={seed}", "lr=1e-3", f"local_run_dir='{sweep}/loss.beta={beta},seed={seed}'")
     evaluate(sweep, f"reward_model={reward_model}", "include_start=true")
-    report_command.report([str(sweep)], tmp_path / "report", None, {"dpo": "$\\bad{"})
+    report_script.report([str(sweep)], tmp_path / "report", None, {"dpo": "$\\bad{"})
 
     heading, _, start, five, ten = (tmp_path / "report/results.md").read_text().splitlines()[:5]
     kls = torch.tensor([[line["kl"] for line in samples_of(folder)] for folder in sweep.glob("loss.beta=10*")])
@@ -673,7 +674,7 @@ def test_a_sweep_is_evaluated_and_reported_with_its_seeds_averaged(run, reward_m
     assert compose([command.quoted(f"run={one}")], "eval").run == str(one)
     evaluate(one, "last_only=true")
     with pytest.raises(UserError, match="evaluated with another reward_model"):
-        report_command.report([str(sweep)], tmp_path / "report", None, {})
+        report_script.report([str(sweep)], tmp_path / "report", None, {})
 
 
 def test_labels_name_what_differs_and_stay_text_in_tables():

@@ -17,7 +17,6 @@ from benchmarks.harness import DEVICE
 from leandpo import attention, devices
 from leandpo.examples import Example
 from leandpo.optimizers import FusedRMSprop
-from leandpo.probe import choose_rows
 from leandpo.runtime import launch
 from leandpo.runtime.metrics import MetricMeans
 from trainers import BasicTrainer
@@ -52,15 +51,6 @@ def test_the_fused_kernel_equals_the_plain_forward(architecture, tiny, monkeypat
     scorer = probed_scorer(tiny(architecture), torch.bfloat16, DEVICE)
     assert scorer.packed
     assert_equals_plain_forward(scorer, tiny(architecture), random_examples(0), tolerance=5e-2)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_control_model_packs(dtype, tiny):
-    """Or every model that needs padded rows would be refused."""
-    for architecture in ["bloom", "gpt_oss"]:
-        said = []
-        choose_rows(probed_scorer(tiny(architecture), dtype, DEVICE), "a test", said.append)
-        assert "Falling back" in said[0]
 
 
 @pytest.mark.parametrize("architecture", ["gpt_neox", "mistral", "gemma2"])

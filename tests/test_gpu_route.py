@@ -252,10 +252,11 @@ def attend_wrongly_with_shared_keys(query, key, *rest, attend=attention._attend)
 
 @pytest.mark.parametrize("precision", [[], [MIXED]], ids=str)
 @pytest.mark.parametrize("broken", [lambda *_: 1 / 0, attend_wrongly_with_shared_keys], ids=["raises", "is wrong"])
-def test_a_fault_in_our_attention_is_not_blamed_on_the_model(broken, precision, run, monkeypatch):
+def test_a_fault_in_our_attention_is_never_trained_on(broken, precision, run, monkeypatch, capsys):
+    expected = run(*precision).series("loss/train")
     monkeypatch.setattr(attention, "_attend", broken)
-    with pytest.raises(RuntimeError, match="packed rows are broken"):
-        run(*precision)
+    assert run(*precision).series("loss/train") == pytest.approx(expected, abs=0.02 if precision else 1e-5)
+    assert "Falling back to padded rows" in capsys.readouterr().out
 
 
 # ---- Whether bfloat16 is safe

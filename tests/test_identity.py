@@ -17,14 +17,15 @@ from test_evaluation import evaluate, pairs_from, save_classifier, write_rows
 from test_released import RECORD, stored  # noqa: F401
 from test_resume import assert_identical, cut_back
 
+import report as report_script
 import trainers
 from leandpo import code_identity, losses
 from leandpo.errors import UserError
-from leandpo.evaluation import frontier, memo, policies, report_command
+from leandpo.evaluation import frontier, memo, policies
 from leandpo.logprobs import Scorer
 from leandpo.model.weights import Source
 from leandpo.runtime import reference_cache
-from leandpo.runtime.merging import merge
+from merge import merge
 
 LORA = ["adapter=lora", "adapter.r=2"]
 
@@ -35,7 +36,7 @@ def merged(adapter, output, base=None, **options):
 
 
 def table_of(folders, output, **options):
-    report_command.report(list(map(str, folders)), output, None, {}, **options)
+    report_script.report(list(map(str, folders)), output, None, {}, **options)
     heading, _, *rows = [line for line in (output / "results.md").read_text().splitlines() if line.startswith("|")]
     rows = [row for row in rows if not row.startswith("| start")]
     return [dict(zip(heading[2:-2].split(" | "), row[2:-2].split(" | "), strict=True)) for row in rows]

@@ -10,12 +10,12 @@ from data_helpers import assistant, decoded, pair, prepare, read, sentencepiece_
 
 from leandpo.data.conversations import joined
 from leandpo.data.html_text import html_to_text
-from leandpo.data.preview import pieces
 from leandpo.data.prompts import HELD_OUT, load_prompts, read_prompts
 from leandpo.data.records import Report, pool_scores
 from leandpo.data.rows import Place
 from leandpo.data.splits import find_splits
 from leandpo.errors import UserError
+from preview import pieces
 
 Q, A, B = "Colour of grass?", "Green.", "Red."
 

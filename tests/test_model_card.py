@@ -12,8 +12,8 @@ from markdown_it import MarkdownIt
 from leandpo import checksums
 from leandpo.model.weights import Source
 from leandpo.runtime.checkpoints import Progress
-from leandpo.runtime.merging import merge
 from leandpo.runtime.model_card import ModelCard
+from merge import merge
 
 TOKEN = "hf_" + "a1" * 17
 

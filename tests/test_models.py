@@ -22,7 +22,7 @@ from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
 from leandpo.model import classes, loading, side_files, tensor_parallel
 from leandpo.model.weights import Source
-from leandpo.runtime.merging import merge
+from merge import merge
 from sweeps import architectures, tiny_models
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

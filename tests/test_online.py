@@ -24,10 +24,10 @@ from test_sampler import plain_sample
 
 import eval as eval_script
 import preview
+import report as report_script
 import trainers
 from leandpo.batching import Batches
 from leandpo.errors import UserError
-from leandpo.evaluation import report_command
 from leandpo.losses import Responses
 
 N_SAMPLES, N_NEW, BATCH_SIZE, BETA, LR = 3, 5, 5, 0.5, 0.02
@@ -260,7 +260,7 @@ def test_a_loss_that_learns_from_ties_imitates_none_of_them(online, run, tiny):
 
 def test_the_report_averages_seeds_and_draws_their_rewards(online, run, tmp_path):
     folders = [str(run(*online, "shuffle=true", "n_examples=5", f"seed={seed}").folder) for seed in (0, 1)]
-    report_command.report(folders, tmp_path / "report", None, {})
+    report_script.report(folders, tmp_path / "report", None, {})
     assert "| dpo | 2 | 5 |" in (tmp_path / "report/results.md").read_text()
     assert (tmp_path / "report/reward_train.png").exists()
 

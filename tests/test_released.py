@@ -16,16 +16,16 @@ from scripts import Script
 from test_resume import assert_identical, cut_back
 
 import eval as eval_script
+import report as report_script
 import trainers
 from leandpo import devices
 from leandpo.errors import UserError
-from leandpo.evaluation import report_command
 from leandpo.evaluation.groups import make_groups
 from leandpo.evaluation.runs import find_runs
 from leandpo.model import loading
 from leandpo.runtime import checkpoints, reference_cache, settings
 from leandpo.runtime.job import Job
-from leandpo.runtime.repeating import prepare_repeat
+from repeat import prepare_repeat
 
 RELEASE = ROOT / "tests" / "released" / "6dd3ac1"
 RECORD = json.loads(RELEASE.with_suffix(".json").read_text())
@@ -237,7 +237,7 @@ def test_an_online_run_finds_its_own_prompts_among_those_of_other_seeds(second):
 def test_a_sweep_is_found_finished_and_reported_as_it_was(second, monkeypatch):
     assert Script(SECOND["sweep"], cwd=second).wait().out.count("has already finished") == 4
     monkeypatch.setattr("leandpo.evaluation.plots.draw_all", lambda *_: [])
-    report_command.report(["sweep"], second / "report", None, {})
+    report_script.report(["sweep"], second / "report", None, {})
 
     def columns(folder):
         rows = [line.split(" | ") for line in (folder / "results.md").read_text().splitlines() if line.startswith("|")]

@@ -14,11 +14,12 @@ from helpers import Run, plain_logps, plain_model
 from test_evaluation import evaluate, samples_of, write_rows
 from test_intervals import T_TABLE, standard_error
 
+import report as report_script
 import train
 from leandpo.errors import UserError
-from leandpo.evaluation import plots, report_command, tables
+from leandpo.evaluation import plots, tables
 from leandpo.evaluation.intervals import estimate
-from leandpo.runtime.by_example import FILE, read_by_example
+from leandpo.runtime.metrics import BY_EXAMPLE, read_by_example
 
 RULE = "reward_function=test_report.spread"
 needs_latex = pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="no pdflatex")
@@ -59,7 +60,7 @@ def drawn(monkeypatch):
 def tables_of(*folders, **options):
     """Each table's rows by label."""
     output = folders[0].parent / "report"
-    report_command.report(list(map(str, folders)), output, None, {}, **options)
+    report_script.report(list(map(str, folders)), output, None, {}, **options)
     found = []
     for block in (output / "results.md").read_text().split("\n\n")[::2]:
         heading, _, *rows = (line[2:-2].split(" | ") for line in block.splitlines())
@@ -104,7 +105,7 @@ def test_pairs_that_share_a_prompt_do_not_narrow_the_interval(run, pairs, tmp_pa
 def test_a_record_that_cannot_be_written_or_was_cut_costs_no_run(arguments, capsys):
     def run_after(damage):
         def work(job):
-            damage(job.run_dir / FILE)
+            damage(job.run_dir / BY_EXAMPLE)
             train.work(job)
 
         return helpers.run_with(arguments("n_examples=7"), work)
@@ -144,7 +145,7 @@ def test_only_a_difference_beyond_its_margin_is_marked(sweep):
 def test_a_baseline_that_names_no_row_lists_them_and_writes_nothing(sweep):
     with pytest.raises(UserError, match="one of 'start', 'dpo β=0.1', 'dpo β=0.5'"):
         tables_of(sweep, baseline="dpo")
-    for name in ("eval.jsonl", FILE):
+    for name in ("eval.jsonl", BY_EXAMPLE):
         (sweep / "a0" / name).unlink()
     with pytest.raises(UserError, match="no other row has a number to compare with dpo"):
         tables_of(sweep / "a0", baseline="dpo")
@@ -153,7 +154,7 @@ def test_a_baseline_that_names_no_row_lists_them_and_writes_nothing(sweep):
 
 def test_what_an_older_folder_lacks_gets_a_wider_interval_or_none(sweep, capsys):
     before = tables_of(sweep)[0]["dpo β=0.1"]
-    (sweep / "a0" / FILE).unlink()
+    (sweep / "a0" / BY_EXAMPLE).unlink()
     shutil.rmtree(sweep / "a0/eval_samples")
     rows = Run(sweep / "a0").read("eval.jsonl")
     write_rows(sweep / "a0/eval.jsonl", [{key: row[key] for key in row if "_margin" not in key} for row in rows])
@@ -166,8 +167,8 @@ def test_what_an_older_folder_lacks_gets_a_wider_interval_or_none(sweep, capsys)
 
 
 def test_values_from_another_evaluation_are_not_used(sweep):
-    records = [record | {"rewards/accuracies": [0.25] * 5} for record in Run(sweep / "a0").read(FILE)]
-    write_rows(sweep / "a0" / FILE, records)
+    records = [record | {"rewards/accuracies": [0.25] * 5} for record in Run(sweep / "a0").read(BY_EXAMPLE)]
+    write_rows(sweep / "a0" / BY_EXAMPLE, records)
     assert "±" not in tables_of(sweep)[0]["dpo β=0.1"]["Accuracy"]
 
 

@@ -21,7 +21,7 @@ from leandpo.errors import UserError
 from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.rewards import RewardModel
 from leandpo.losses import LossOutput
-from leandpo.runtime.merging import merge
+from merge import merge
 
 LOSS = "loss=reward_model"
 

@@ -28,7 +28,7 @@ from leandpo import redaction
 from leandpo.errors import UserError
 from leandpo.runtime import checkpoints, provenance
 from leandpo.runtime.folders import read_config
-from leandpo.runtime.repeating import prepare_repeat
+from repeat import prepare_repeat
 
 # Put together here, so that this file holds nothing that looks like a secret.
 TOKEN, PASSWORD, KEY = "hf_" + "a1B2" * 9, "open" + "sesame42", "0123" + "abcd" * 9

@@ -340,18 +340,37 @@ def test_state_that_cannot_be_saved_never_costs_the_weights(run, monkeypatch, ca
 
 class Disagreeing(Keeping):
     def fresh(self):
-        return super().fresh() | {"rank": dist.get_rank(), "object": Fraction(1, 3)}
+        return super().fresh() | {"rank": torch.tensor(dist.get_rank())}
+
+    def set_extra_state(self, state):
+        print(f"worker {dist.get_rank()} got the state of {state['rank']}\n", end="")
+        super().set_extra_state(state)
+
+
+def test_workers_whose_states_differ_each_get_their_own_back(run, tmp_path):
+    settings = ["eval_every=7", own(Disagreeing)]
+    unbroken = run(*settings, "n_workers=2")
+    cut = cut_back(unbroken, 7, tmp_path / "cut")
+    with pytest.raises(UserError, match="each of the 2 workers"):
+        run(*settings, cut)
+    resumed = run(*settings, cut, "n_workers=2")
+    assert_same_run(resumed, unbroken, {})
+    assert all(f"worker {rank} got the state of {rank}" in resumed.printed_by_workers() for rank in (0, 1))
+
+
+class KeepingAnObject(Keeping):
+    def fresh(self):
+        return super().fresh() | {"object": Fraction(1, 3)}
 
 
 def test_state_that_would_not_come_back_is_named_when_it_is_saved(run, tmp_path):
-    unbroken = run("eval_every=7", own(Disagreeing), "n_workers=2")
-    assert "differs between workers" in unbroken.printed_by_workers()
+    unbroken = run("eval_every=7", own(KeepingAnObject), "n_workers=2")
     assert "will refuse the fractions.Fraction" in unbroken.printed_by_workers()
     cut = cut_back(unbroken, 7, tmp_path / "cut")
     with pytest.raises(UserError, match="add_safe_globals"):
-        run("eval_every=7", own(Disagreeing), cut)
+        run("eval_every=7", own(KeepingAnObject), cut)
     with torch.serialization.safe_globals([Fraction]):
-        assert_same_run(run("eval_every=7", own(Disagreeing), cut), unbroken, {})
+        assert_same_run(run("eval_every=7", own(KeepingAnObject), cut), unbroken, {})
 
 
 # ---- What a loss needs

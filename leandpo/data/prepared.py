@@ -24,7 +24,6 @@ from filelock import FileLock
 
 from leandpo import checksums
 from leandpo.data.conversations import Record, repeats_its_prompt
-from leandpo.data.details import describe_responses
 from leandpo.data.dropped_text import check_replies
 from leandpo.data.extras import NO_EXTRAS, Details, Extras, packed, unpacked, without_unscored_end
 from leandpo.data.hold_out import IN_TRAINING, HoldOut, prompt_hash, shuffled
@@ -42,6 +41,7 @@ from leandpo.data.records import (
     stable_hash,
 )
 from leandpo.data.rows import Place
+from leandpo.data.token_columns import describe_responses
 from leandpo.data.tokenization import Encoder, Tokenizer
 from leandpo.data.turns import from_first_reply
 from leandpo.data.values import Skip, TooLong
@@ -50,10 +50,7 @@ from leandpo.examples import DataKind, Example
 from leandpo.files import atomically, read_json, writing_to
 from leandpo.progress import progress_of
 
-DATA_MODULES = (
-    *sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - {"preview"}),
-    *("../chat_template", "../stop_tokens"),
-)
+DATA_MODULES = (*sorted(path.stem for path in Path(__file__).parent.glob("*.py")), "../chat_template", "../stop_tokens")
 MAPPED = ("tokens.bin", "train.npy", "eval.npy")
 PROMPTS = "prompts"
 FORMAT_VERSION = 1

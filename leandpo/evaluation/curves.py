@@ -12,7 +12,7 @@ import numpy as np
 
 from leandpo.evaluation.intervals import RATE, Estimate, Z, estimate, is_pass_or_fail, margin_from, mean_of_seeds
 from leandpo.evaluation.runs import read_lines, samples_file
-from leandpo.runtime.by_example import read_by_example
+from leandpo.runtime.metrics import read_by_example
 
 EVALUATED = ("kl", "length", "reward", "win_rate")
 JUDGED = "counters/judged"  # the prompts that a win rate rests on

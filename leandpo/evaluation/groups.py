@@ -14,8 +14,8 @@ from leandpo.evaluation.curves import EVALUATED, FINISHED, JUDGED, Curve, Points
 from leandpo.evaluation.intervals import Estimate
 from leandpo.evaluation.runs import Run, read_lines
 from leandpo.runtime.checkpoints import read_progress
-from leandpo.runtime.continuity import history_before
 from leandpo.runtime.metrics import METRICS
+from leandpo.runtime.provenance import history_before
 from leandpo.runtime.settings import without_places
 
 START = "start"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,10 +39,9 @@ def check_temperatures(value: Any) -> list[float]:
 def explaining_failures() -> Iterator[None]:
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError):
-        raise UserError(
-            "out of memory: lower batch_size, or set reward_dtype=bfloat16. Finished work is kept"
-        ) from None
+    except (MemoryError, torch.OutOfMemoryError, BrokenExecutor) as error:
+        cause = "a worker died, perhaps out of memory" if isinstance(error, BrokenExecutor) else "out of memory"
+        raise UserError(f"{cause}: lower batch_size, or set reward_dtype=bfloat16. Finished work is kept") from None
     except OSError as error:
-        cause = f"cannot use {error.filename}: {error.strerror}" if error.filename else error
+        cause = f"cannot use {error.filename}: {error.strerror}" if error.filename else str(error)
         raise UserError(f"{cause}. Finished work is kept") from None

@@ -28,11 +28,8 @@ def auto_class(config: PreTrainedConfig) -> Any:
         return AutoModelForImageTextToText
     is_text_only = text_only_class(config) in (config.architectures or [])
     is_wrapper = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not is_text_only
-    return (
-        AutoModelForImageTextToText
-        if is_wrapper and AutoModelForCausalLM.__name__ not in own_code
-        else AutoModelForCausalLM
-    )
+    is_wrapper &= AutoModelForCausalLM.__name__ not in own_code
+    return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
 
 
 def skeleton(config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32) -> PreTrainedModel:

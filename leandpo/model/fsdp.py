@@ -19,8 +19,7 @@ from leandpo import devices
 from leandpo.architecture import cached_per_token
 from leandpo.logprobs import Scorer
 from leandpo.model.adapters import has_adapter
-from leandpo.model.casting import exact_parts, weights_as, with_weights_as
-from leandpo.model.precision import Precision
+from leandpo.model.precision import Precision, exact_parts, weights_as, with_weights_as
 from leandpo.older_libraries import fully_shard
 from leandpo.parallel import World, gather, local
 

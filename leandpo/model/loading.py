@@ -118,12 +118,9 @@ def _read_weights(source: Source, config: PreTrainedConfig, options: dict[str, A
     wrong = sorted(report["missing_keys"])
     if source.state:  # a folder may hold more, such as another task's head
         wrong = wrong or sorted(report["unexpected_keys"])
-    if wrong and not source.state:
-        raise UserError(
-            f"{name} does not fit its config as a language model: {len(wrong)} weights do not match, such as {wrong[0]}"
-        )
     if wrong:
-        raise UserError(f"{name} does not fit {source.base}: {len(wrong)} weights do not match, such as {wrong[0]}")
+        frame = source.base if source.state else "its config as a language model"
+        raise UserError(f"{name} does not fit {frame}: {len(wrong)} weights do not match, such as {wrong[0]}")
     if source.state or model.config.model_type != config.model_type:
         # Saving undoes what loading renamed. A policy.pt, or a wrapper's files, do not show how this class's are named.
         model._weight_conversions = None

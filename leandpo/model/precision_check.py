@@ -21,7 +21,7 @@ from leandpo.architecture import modules_outside
 from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.logprobs import Scorer
-from leandpo.model.casting import with_weights_as
+from leandpo.model.precision import with_weights_as
 from leandpo.packing import by_response
 from leandpo.parallel import World, gather, global_norm, local
 

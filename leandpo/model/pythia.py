@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from leandpo.attention import centre_of
-from leandpo.model.casting import weights_as
+from leandpo.model.precision import weights_as
 
 CENTRED = "leandpo_centred"
 

@@ -19,13 +19,7 @@ from leandpo.architecture import length_limit
 from leandpo.data.tokenization import Tokenizer, load_tokenizer
 from leandpo.errors import UserError, whole_number
 from leandpo.files import read_json
-from leandpo.model.checkpoint_info import (
-    ADAPTER_CONFIG,
-    BESIDE_THE_MODEL,
-    CHECKPOINT_INFO,
-    AdapterBase,
-    check_whole,
-)
+from leandpo.model.checkpoint_info import ADAPTER_CONFIG, BESIDE_THE_MODEL, CHECKPOINT_INFO, AdapterBase, check_whole
 from leandpo.model.classes import names_fit, text_only_class
 from leandpo.stop_tokens import adopt_stop_tokens
 
@@ -242,13 +236,8 @@ def tokenizer_for(model: DictConfig) -> Tokenizer:
         raise UserError(f"{source.base} holds no tokenizer: set model.tokenizer_name_or_path")
     if is_missing_folder(name):
         raise UserError(f"cannot load a tokenizer from {name}: there is no such folder")
-    tokenizer = load_tokenizer(
-        name,
-        chat_template=model.chat_template,
-        eos_token=model.eos_token,
-        pad_token=model.pad_token,
-        trust_remote_code=model.trust_remote_code,
-    )
+    options = {key: model[key] for key in ("chat_template", "eos_token", "pad_token", "trust_remote_code")}
+    tokenizer = load_tokenizer(name, **options)
     if name != source.base:  # a tokenizer's folder need not say what the model stops at
         adopt_stop_tokens(tokenizer, source.base)
     return tokenizer

@@ -26,7 +26,7 @@ from leandpo.parallel import gather, gather_by_example
 from leandpo.probe import blaming_the_model
 from leandpo.runtime import checkpoints
 from leandpo.runtime.base import TrainerBase
-from leandpo.runtime.continuity import REWARD_FAILED
+from leandpo.runtime.provenance import REWARD_FAILED
 from leandpo.runtime.shared_sampling import sample_together
 from leandpo.runtime.signals import interrupting
 from leandpo.sampling import Continuation

@@ -63,19 +63,7 @@ def find_card(config: DictConfig, n_workers: int) -> Card:
     devices.set_up(device, tf32)
     name, memory = devices.name_of(device), devices.gpu_memory(device)
     # Products are timed here, and reach about 0.8 of a rating. Bandwidths are those of the most similar listed card.
-    like = min(
-        CARDS,
-        key=lambda key: (
-            key.partition("-")[0] not in name.lower().replace(" ", ""),
-            abs(CARDS[key][0] * 2**30 - memory),
-        ),
-    )
-    _, bandwidth, *_, link = CARDS[like]
-    return Card(
-        name,
-        memory,
-        matmul_rate(device, dtype, devices.timed_matrix(device)) / 0.8,
-        bandwidth * 1e9,
-        link * 1e9,
-        devices.free_memory(cpu, 1),
-    )
+    named = [card for key, card in CARDS.items() if key.partition("-")[0] in name.lower().replace(" ", "")]
+    _, bandwidth, *_, link = min(named or CARDS.values(), key=lambda card: abs(card[0] * 2**30 - memory))
+    rate = matmul_rate(device, dtype, devices.timed_matrix(device)) / 0.8
+    return Card(name, memory, rate, bandwidth * 1e9, link * 1e9, devices.free_memory(cpu, 1))

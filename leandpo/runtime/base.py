@@ -30,8 +30,7 @@ from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.logprobs import Scorer
 from leandpo.loss_api import Loss, Needs, Responses
-from leandpo.loss_check import watch_first_micro_batch
-from leandpo.loss_config import build_for_model
+from leandpo.loss_config import build_for_model, watch_first_micro_batch
 from leandpo.loss_optimizer import LossOptimizer
 from leandpo.model import assembly, loading, reward_head
 from leandpo.model.adapters import StartAdapters, has_adapter
@@ -46,12 +45,11 @@ from leandpo.progress import progress_of
 from leandpo.reference import CachedReference, LiveReference, Reference, moves
 from leandpo.runtime import checkpoints, extra_state, opening, reference_cache
 from leandpo.runtime.checks import check_unedited
-from leandpo.runtime.continuity import FROZEN
 from leandpo.runtime.export import Export
 from leandpo.runtime.job import Job, describe_workers, join_workers
 from leandpo.runtime.metrics import Log
-from leandpo.runtime.reference_cache import ReferenceCache
-from leandpo.runtime.reference_pass import fill_cache
+from leandpo.runtime.provenance import FROZEN
+from leandpo.runtime.reference_cache import ReferenceCache, fill_cache
 from leandpo.runtime.shared_sampling import sample_together
 from leandpo.sampling import sample_length
 from leandpo.whole_batch import gather_responses

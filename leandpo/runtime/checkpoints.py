@@ -16,6 +16,7 @@ A resumed run reads its weights from the model or adapter. resume/ holds only th
 there, such as a fork's own layer. In format 1 it held them all, and there were no checksums.
 """
 
+import io
 import json
 import pickle
 import re
@@ -32,6 +33,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase, logging
@@ -50,12 +52,20 @@ from leandpo.model.checkpoint_info import (
 )
 from leandpo.model.weights import Source
 from leandpo.parallel import gather, local, sharded_like
-from leandpo.runtime import safe_loading
 from leandpo.runtime.metrics import METRICS
 from leandpo.stop_tokens import stop_token_ids
 
 FORMAT_VERSION = 2
 UNFINISHED = ".unfinished"
+RECORDS = "Metadata MetadataIndex StorageMeta TensorProperties _MEM_FORMAT_ENCODING"
+RECORDS += " BytesStorageMetadata ChunkStorageMetadata TensorStorageMetadata"
+ALLOWED = {
+    *(f"torch.distributed.checkpoint.metadata.{name}" for name in RECORDS.split()),
+    *(str(value) for value in vars(torch).values() if isinstance(value, torch.dtype)),
+    "torch.distributed.checkpoint.filesystem._StorageInfo",
+    "torch.serialization._get_layout",
+    "torch.Size",
+}
 
 
 @dataclass
@@ -181,7 +191,7 @@ def load_training_state(
     optimizer.step()
     optimizer.zero_grad()
     try:
-        reader = safe_loading.Reader(folder / "resume")
+        reader = SafeReader(folder / "resume")
         stored = reader.read_metadata().state_dict_metadata
         has_stepped = {key.rpartition(".")[0] for key in stored}
         for name, weight in weights.items():
@@ -189,7 +199,7 @@ def load_training_state(
                 optimizer.state.pop(weight, None)
         exported = {name: weight for name, weight in weights.items() if f"model.{name}" not in stored}
         state = _training_state(weights, optimizer, loss, exported) | dict(more or {})
-        dcp.load(state, storage_reader=reader, planner=safe_loading.Planner())
+        dcp.load(state, storage_reader=reader, planner=SafePlanner())
     except (OSError, EOFError, pickle.UnpicklingError, dcp.CheckpointException) as error:
         raise UserError(f"cannot resume from {folder}: {_cause(error)}") from None
     if exported:
@@ -200,7 +210,7 @@ def load_training_state(
 
 def stored_names(folder: Path) -> set[str]:
     with suppress(OSError, EOFError, pickle.UnpicklingError):  # loading will say what is wrong
-        return set(safe_loading.Reader(folder / "resume").read_metadata().state_dict_metadata)
+        return set(SafeReader(folder / "resume").read_metadata().state_dict_metadata)
     return set()
 
 
@@ -227,11 +237,8 @@ def exported_exactly(folder: Path, state: dict[str, Tensor], trust_remote_code: 
         read = _read_export(folder, state, trust_remote_code)
     except UserError:  # a fork's model that its class cannot open
         return set()
-    return {
-        name
-        for name in read.keys() & state.keys()
-        if _is_like(read[name], state[name]) and read[name].equal(state[name])
-    }
+    alike = [name for name in read.keys() & state.keys() if _is_like(read[name], state[name])]
+    return {name for name in alike if read[name].equal(state[name])}
 
 
 def _is_like(tensor: Tensor, other: Tensor) -> bool:
@@ -289,3 +296,30 @@ def make_final(run_dir: Path, progress: Progress, state: dict[str, Tensor] | Non
     with suppress(OSError):
         flush(run_dir / METRICS)
     return folder.rename(run_dir / FINAL)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("pathlib", "pathlib._local") and name == "PosixPath":  # it depends on the version of Python
+            return Path
+        if f"{module}.{name}" not in ALLOWED or "." in name:
+            raise pickle.UnpicklingError(f"its metadata names {module}.{name}, whose loading could run code")
+        return super().find_class(module, name)
+
+
+class SafeReader(dcp.FileSystemReader):
+    """With SafePlanner, it runs no code from a checkpoint. torch's own reader unpickles anything."""
+
+    def read_metadata(self, *args: Any, **keywords: Any) -> dcp.Metadata:
+        with open(Path(self.path) / ".metadata", "rb") as file:
+            try:
+                return _Unpickler(file).load()
+            except Exception as error:  # damaged bytes can raise anything
+                raise pickle.UnpicklingError(f"{file.name}: {error}") from None
+
+
+class SafePlanner(dcp.DefaultLoadPlanner):
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        torch.load(value, weights_only=True)  # raises unless it is plain data
+        value.seek(0)
+        super().load_bytes(read_item, value)

@@ -1,22 +1,24 @@
 """Refuse a config that cannot work, before any weights load."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from leandpo import devices
 from leandpo.architecture import find_blocks, head_of, max_positions
 from leandpo.batching import is_online
 from leandpo.data.splits import dataset_names, dataset_options
-from leandpo.errors import UserError, import_target
-from leandpo.loss_api import Needs
+from leandpo.errors import UserError, import_target, whole_number
+from leandpo.loss_api import Loss, Needs
 from leandpo.loss_config import build_for_model, build_loss
 from leandpo.loss_optimizer import check_optimizer
 from leandpo.model import adapters, reward_head
 from leandpo.model.adapters import has_adapter, is_quantized
+from leandpo.model.assembly import has_fixed_shapes
 from leandpo.model.classes import check_takes_text, no_new_tokens, skeleton
 from leandpo.model.precision import Precision, check_dtypes
 from leandpo.model.weights import (
@@ -30,7 +32,6 @@ from leandpo.model.weights import (
 )
 from leandpo.optimizers import DECAYS, step_on_stand_ins
 from leandpo.reference import moves
-from leandpo.runtime import routes
 from leandpo.runtime.earlier_settings import RATIO
 from leandpo.runtime.provenance import Code, identify
 from leandpo.runtime.settings import check_keys
@@ -48,7 +49,7 @@ class Checked:
     trains_new_tokens: bool
     code: Code
     max_length: int
-    frozen: dict[str, Source] = field(default_factory=dict)
+    frozen: dict[str, Source]
 
 
 def check_config(config: DictConfig) -> None:
@@ -75,7 +76,7 @@ def check_config(config: DictConfig) -> None:
         raise UserError("online is a group of keys: to turn it on, set online.n_samples=4")
     if not is_online(config) and (online.get("reward_model") or online.get("reward_function")):
         raise UserError("an online reward is set, but nothing is sampled: set online.n_samples=4")
-    routes.check_route(config)
+    check_route(config)
     check_dtypes(config.model)
     if config.get("reference_update") not in (None, {"every": None, "rate": 1}):
         from leandpo.model import moving_reference
@@ -124,23 +125,17 @@ def check_models(config: DictConfig, n_workers: int, more_code: tuple = ()) -> C
     frozen = frozen_sources(config.model)
     if missing := [name for name in needs.frozen if name not in frozen]:
         raise UserError(f"loss={config.loss.name} reads a frozen model: add +model.frozen.{missing[0]}=<a model>")
-    if (
-        frozen
-        and not needs.frozen
-        and all(kind.__module__.startswith(("leandpo.", "trainers")) for kind in (type(loss), trainer))
-    ):
-        print(f"WARNING: model.frozen is set, but loss={config.loss.name} reads no frozen model.")
     if scorers := [name for name in frozen if reward_head.is_reward_model(frozen[name])]:
         raise UserError(
             f"model.frozen.{scorers[0]} is a reward model, and a frozen model gives log-probabilities: "
             "put its rewards in the data, as score_chosen and score_rejected"
         )
-    routes.sample_only_where_it_works(config)
+    sample_only_where_it_works(config)
     skeletons, max_length = {}, length_of_run(config)
     for source in dict.fromkeys(filter(None, [policy, reference, *frozen.values()])):
         skeletons[source] = check_model(config, source, is_policy=source == policy)
         trainer.check(config, skeletons[source], n_workers)
-        routes.check_model_takes_route(config, trainer, skeletons[source], max_length, n_workers)
+        check_model_takes_route(config, trainer, skeletons[source], max_length, n_workers)
     tokenizer = tokenizer_for(config.model)
     for key, other in {"reference": reference, **{f"frozen.{name}": frozen[name] for name in frozen}}.items():
         other_tokens = vocabulary_of(other) if other and other != policy else None
@@ -157,7 +152,7 @@ def check_models(config: DictConfig, n_workers: int, more_code: tuple = ()) -> C
     if needs.classifier:
         reward_head.check_head(loss)
     check_optimizer(config, loss)
-    routes.check_loss_fits_device(loss, needs)
+    check_loss_fits_device(loss, needs)
     _check_new_tokens(skeletons[policy], policy, tokenizer)
     known_tokens = vocabulary_of(policy) if has_adapter(config) else None
     n_known = len(known_tokens) if known_tokens else policy.config().get_text_config().vocab_size
@@ -215,3 +210,51 @@ def check_unedited(config: DictConfig, loss: type) -> None:
         now = identify(loss, trainer_class(config))
         if edited := [part for part in now if recorded[-1][part] != now[part]]:
             raise UserError(f"the code of the {edited[0]} was edited while this run started: repeat the command")
+
+
+def check_route(config: DictConfig) -> None:
+    kind, cp_size = devices.kind_here(), config.trainer.get("cp_size", 1)
+    whole_number("trainer.cp_size", cp_size, 1)
+    if config.get("activation_offload") and not config.activation_checkpointing:
+        raise UserError("activation_offload=true needs activation_checkpointing=true")
+    for setting in kind.lacks:
+        key, _, value = setting.partition("=")
+        if str(OmegaConf.select(config, "adapter.name" if key == "adapter" else key)).lower() == value:
+            raise UserError(f"{setting} does not work on a {kind.name}")
+    if cp_size > 1 and has_fixed_shapes(config):
+        raise UserError("trainer.cp_size does not work with fixed shapes, nor on a device that needs them")
+    if not kind.compiles_each_shape:
+        return
+    if config.get("fixed_shapes") is False:
+        raise UserError(f"a {kind.name} would compile for every batch without fixed shapes: leave fixed_shapes out")
+    if is_online(config):
+        raise UserError(f"online training does not work on a {kind.name}, which would compile for each sampled token")
+
+
+def check_loss_fits_device(loss: Loss, needs: Needs) -> None:
+    """Where the loss and its parameters are on the host, its vocab_term still runs on the device."""
+    kind = devices.kind_here()
+    if kind.compiles_each_shape and needs.vocab_term and list(loss.parameters()):
+        raise UserError(f"a loss with both a vocab_term and parameters does not work on a {kind.name}")
+
+
+def sample_only_where_it_works(config: DictConfig) -> None:
+    if config.sample_during_eval and (kind := devices.kind_here()).compiles_each_shape:
+        print(f"A {kind.name} would compile for each sampled token, so this run has sample_during_eval=false.")
+        config.sample_during_eval = False
+
+
+def check_model_takes_route(
+    config: DictConfig, trainer: Any, skeleton: PreTrainedModel, max_length: int, n_workers: int
+) -> None:
+    """The imports are here so that a fork can delete those files."""
+    if config.trainer.get("cp_size", 1) > 1:
+        from leandpo import sequence_parallel
+
+        if not trainer.SHARES_ROWS:
+            raise UserError("trainer.cp_size needs trainer=FSDPTrainer")
+        sequence_parallel.check(config.trainer.cp_size, skeleton, max_length, n_workers)
+    elif has_fixed_shapes(config):
+        from leandpo.packed_only import check_packs
+
+        check_packs(skeleton, max_length, "fixed_shapes")

@@ -1,6 +1,6 @@
 """Whatever state a fork's trainer adds, in a checkpoint: tensors, numbers and text, in lists and dicts.
 
-The first worker's is saved, with sharded tensors gathered, so it resumes under any sharding.
+Sharded tensors are gathered, so it resumes under any sharding. If the workers' states differ, each saves its own.
 """
 
 import pickle
@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from leandpo.errors import UserError
-from leandpo.parallel import World, gather, on_first_host, sharded_like
+from leandpo.parallel import World, gather, on_first_host, sharded_like, unsharded
 
-FILE = Path("resume", "extra_state.pt")
+FILE, OWN_FILE = "resume/extra_state.pt", "resume/__{}_extra_state.pt"  # the first worker's, and another's
 ADVICE = "keep the state in tensors, lists and dicts, or allow those with torch.serialization.add_safe_globals"
 
 
@@ -32,23 +33,22 @@ def why_not_storable(state: Any) -> str | None:
 def save(folder: Path, state: Any, world: World) -> None:
     def on_the_host(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return on_first_host(leaf.detach().to(world.device))
+            leaf = leaf.detach().to(world.device)
+            return on_first_host(leaf) if is_shared else unsharded(leaf).cpu()
         return leaf.item() if isinstance(leaf, np.generic) else leaf
 
     if state is NotImplemented:
         return
     if problem := next(filter(None, gather(why_not_storable(state))), None):  # the weights are still worth saving
         return world.say(f"WARNING: {problem}. This checkpoint cannot be resumed.")
-    if len(set(gather(_summary(state)))) > 1:
-        world.say("WARNING: get_extra_state differs between workers, and only the first worker's is saved.")
+    is_shared = len(set(gather(_summary(state)))) == 1
     state = tree_map(on_the_host, state)
-    if world.is_main:
-        try:
-            torch.save(state, folder / FILE)
-        except RuntimeError as error:  # torch's writer wraps the failure of a write
-            raise OSError(str(error).splitlines()[0]) from error
-        if classes := torch.serialization.get_unsafe_globals_in_checkpoint(folder / FILE):
-            print(f"WARNING: a resumed run will refuse the {', '.join(classes)} in get_extra_state: {ADVICE}.")
+    if world.is_main or not is_shared:
+        file = folder / (FILE if world.is_main else OWN_FILE.format(dist.get_rank()))
+        with open(file, "wb") as opened:  # so that a full disk is an OSError
+            torch.save(state, opened)
+        if classes := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+            world.say(f"WARNING: a resumed run will refuse the {', '.join(classes)} in get_extra_state: {ADVICE}.")
 
 
 def _summary(state: Any) -> str:
@@ -66,12 +66,15 @@ def load(folder: Path, fresh: Any, restore: Callable[[Any], None]) -> None:
         return
     if not (folder / FILE).exists():
         raise UserError(f"{folder} has no extra state, but this trainer does: {advice}")
+    if (n_saved := 1 + len(list(folder.glob(OWN_FILE.format("*"))))) not in (1, dist.get_world_size()):
+        raise UserError(f"each of the {n_saved} workers of {folder} had its own extra state: resume on as many")
+    file = folder / (OWN_FILE.format(dist.get_rank()) if n_saved > 1 and dist.get_rank() else FILE)
     try:
-        saved = torch.load(folder / FILE, weights_only=True, mmap=True)
+        saved = torch.load(file, weights_only=True, mmap=True)
     except pickle.UnpicklingError:
-        raise UserError(f"{folder / FILE} holds objects whose loading could run code: {ADVICE}") from None
+        raise UserError(f"{file} holds objects whose loading could run code: {ADVICE}") from None
     except (OSError, RuntimeError) as error:
-        raise UserError(f"cannot resume from {folder / FILE}: {str(error).splitlines()[0]}") from None
+        raise UserError(f"cannot resume from {file}: {str(error).splitlines()[0]}") from None
     restore(_placed_like(saved, fresh))
 
 

@@ -18,13 +18,13 @@ from leandpo.architecture import count_frozen
 from leandpo.batching import Schedule, is_online
 from leandpo.data.prepared import PreparedData
 from leandpo.errors import UserError
-from leandpo.model.adapters import adapter_identity
-from leandpo.model.checkpoint_info import BESIDE_THE_MODEL, check_whole, checkpoint_info
+from leandpo.model.checkpoint_info import BESIDE_THE_MODEL, check_whole
 from leandpo.model.precision import Precision
 from leandpo.model.weights import Source, check_base
 from leandpo.parallel import World
 from leandpo.redaction import learn_secrets
-from leandpo.runtime import checkpoints, console, continuity, disk
+from leandpo.reference import moves
+from leandpo.runtime import checkpoints, console, disk, provenance
 from leandpo.runtime.checks import Checked
 from leandpo.runtime.earlier_settings import OLD_WARMUP
 from leandpo.runtime.folders import FORMAT_VERSION, describe_run, earlier_config, keep_prompts, write_config
@@ -47,17 +47,12 @@ class Job:
     base_identity: dict[str, str | None] | None = None  # what a checkpoint records of the weights under its adapter
     frozen: dict[str, Source] = field(default_factory=dict)  # by their names in model.frozen
 
-    @property
-    def reference_has_own_adapter(self) -> bool:
-        """On a 4-bit base. An earlier release quantised that adapter too, so its values for it are wrong."""
-        return all(adapter_identity(self.config, self.reference)) and self.reference != self.policy
-
 
 def make_job(config: DictConfig, checked: Checked, data: PreparedData, run_dir: Path, cache_dir: Path) -> Job | None:
     """Check the run against what its folder holds, and record this start there. None if it has finished."""
     policy, reference = checked.policy, checked.reference
     sources = {"start weights": policy, **({"reference": reference} if reference else {})}
-    sources |= {continuity.FROZEN + name: source for name, source in checked.frozen.items()}
+    sources |= {provenance.FROZEN + name: source for name, source in checked.frozen.items()}
     if is_online(config) and config.online.reward_model is not None:
         sources["reward model"] = Source(str(config.online.reward_model), trust_remote_code=policy.trust_remote_code)
     saved, final = earlier_config(run_dir), run_dir / checkpoints.FINAL
@@ -67,14 +62,14 @@ def make_job(config: DictConfig, checked: Checked, data: PreparedData, run_dir: 
         checking = pool.submit(check_whole, checkpoint, unused) if checkpoint else None
         if saved:
             otherwise = "choose a new local_run_dir"
-            continuity.check_same_inputs(saved.run_info, data.fingerprint, sources, run_dir, otherwise)
+            provenance.check_same_inputs(saved.run_info, data.fingerprint, sources, run_dir, otherwise)
         else:
             _check_new_run(config, checked, data, sources)
         if checking:
             checking.result()
     examples = checkpoints.read_progress(checkpoint).examples if checkpoint else 0
     if examples:
-        continuity.check_same_code(saved.run_info, checked.code, examples, run_dir)
+        provenance.check_same_code(saved.run_info, checked.code, examples, run_dir)
     if checkpoint == final:
         print(f"The run in {run_dir} has already finished.")
         return None
@@ -110,15 +105,15 @@ def _check_new_run(config: DictConfig, checked: Checked, data: PreparedData, sou
     if repeated := OmegaConf.select(config, "run_info.repeats", default=None):  # by repeat.py
         info = config.run_info
         known = {kind: source for kind, source in sources.items() if kind in info.fingerprints}
-        continuity.check_same_inputs(info, data.fingerprint, known, repeated, "start a new run with train.py")
-        if (edited := continuity.edited_code(info, checked.code, examples=1)) != []:
+        provenance.check_same_inputs(info, data.fingerprint, known, repeated, "start a new run with train.py")
+        if (edited := provenance.edited_code(info, checked.code, examples=1)) != []:
             change = f"the code of the {' and the '.join(edited)} changed" if edited else "leandpo was upgraded"
             if info.get("needs_its_code") and "code" in info:
                 raise UserError(
                     f"{change} since {repeated} began, in a file that it did not record: leave out --its-code"
                 )
             print(f"WARNING: {change} since {repeated} began. repeat.py --its-code runs the code that it had.")
-        if len(continuity.history_before(info, math.inf)) > 1:
+        if len(provenance.history_before(info, math.inf)) > 1:
             print(f"WARNING: {repeated} was resumed with other code, so no one version of it gives the same numbers.")
         now = describe_run({})["versions"]
         if other := [f"{name} {version}" for name, version in info.versions.items() if now.get(name) != version]:
@@ -141,9 +136,9 @@ def _record(
         info = dict(saved.run_info)
     elif saved:  # it starts again from nothing, as the same run
         info |= {key: saved.run_info[key] for key in ("id", OLD_WARMUP) if key in saved.run_info}
-    history = continuity.history_before(saved.run_info, examples) if saved else []
+    history = provenance.history_before(saved.run_info, examples) if saved else []
     info |= {"format_version": FORMAT_VERSION, "token_rules": data.rules, "cwd": escaped(os.getcwd())}
-    info["code"] = continuity.history_with(history, code, examples)
+    info["code"] = provenance.history_with(history, code, examples)
     info["fingerprints"] = info.pop("fingerprints")  # last, so that a file that was cut short lacks them
     with open_dict(config):
         config.pop("run_info", None)
@@ -162,13 +157,8 @@ def _announce(job: Job) -> None:
         print(f"Starting from {config.model.archive}, a {policy.config().model_type} model.")
     elif job.reference:
         print(f"No model.archive: starting from {policy.base} itself, which should be an instruct or SFT model.")
-    if job.reference_has_own_adapter and job.checkpoint and checkpoint_info(job.checkpoint).get("format_version") == 1:
-        print("WARNING: the release that began this run rounded model.reference's adapter wrongly. Repeat the run.")
-    every, n_updates = (
-        OmegaConf.select(config, "reference_update.every", default=None),
-        len(Schedule.of(config, len(job.data.train))),
-    )
-    if every is not None and every >= n_updates:
+    n_updates = len(Schedule.of(config, len(job.data.train)))
+    if moves(config) and (every := config.reference_update.every) >= n_updates:
         print(f"WARNING: the reference will never move: reference_update.every={every}, of {n_updates} updates.")
     longest = job.data.train.lengths.sum(1).max()
     if longest > (config.get("micro_batch_tokens") or math.inf):

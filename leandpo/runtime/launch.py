@@ -109,10 +109,8 @@ def _watch(workers: list[Any], store: dist.Store, caught: list[int]) -> None:
         sys.exit(128 + caught[0] if caught else max(codes))
 
 
-def _spawned_worker(work: Callable, port: int, rank: int, n_workers: int, timeout: timedelta) -> None:
-    os.setpgid(0, 0)  # Ctrl-C then reaches only the parent, which passes it on once
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # and printing from outside the terminal's group stays allowed
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # before training, it ends a worker without a traceback
+def settle_in(n_workers: int) -> Callable[[], bool]:
+    """In a new process: take its share of the cores, and end with its launcher. Returns whether that is alive."""
     parent: Any = multiprocessing.parent_process()
     started_by = os.getppid()  # a forked sibling would keep the parent's sentinel open
 
@@ -122,12 +120,20 @@ def _spawned_worker(work: Callable, port: int, rank: int, n_workers: int, timeou
     exit_with(launcher_is_alive)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // n_workers))
+    return launcher_is_alive
+
+
+def _spawned_worker(work: Callable, port: int, rank: int, n_workers: int, timeout: timedelta) -> None:
+    os.setpgid(0, 0)  # Ctrl-C then reaches only the parent, which passes it on once
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # and printing from outside the terminal's group stays allowed
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # before training, it ends a worker without a traceback
+    launcher_is_alive = settle_in(n_workers)
     store = dist.TCPStore("127.0.0.1", port, timeout=timeout)
     with console.guarded():
         try:
             _work_in_group(work, _fetch(store), store, rank, rank, n_workers, timeout)
         except Exception as error:
-            parent.join(0.05)
+            time.sleep(0.05)
             if not launcher_is_alive():  # its store went with it, and asking that would print a C++ stack
                 os._exit(1)
             _fail(store, error, rank, show=False)

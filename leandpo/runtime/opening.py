@@ -22,11 +22,8 @@ def describe_updates(config: DictConfig, batches: Batches) -> str:
         amount += f" and at most {_count_tokens(batches):,} tokens"
     elif type(batches) is Batches:  # a fork's may draw any examples
         amount += f" and {_count_tokens(batches):,} tokens"
-    lines = [
-        f"Updates: {n_updates:,} at batch size {schedule.full_batch_size:,}, on {amount}.",
-        f"Learning rate: {describe_learning_rate(config, n_updates)}.",
-    ]
-    return "\n".join(lines)
+    updates = f"Updates: {n_updates:,} at batch size {schedule.full_batch_size:,}, on {amount}."
+    return f"{updates}\nLearning rate: {describe_learning_rate(config, n_updates)}."
 
 
 def _count_tokens(batches: Batches) -> int:

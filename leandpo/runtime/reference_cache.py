@@ -11,7 +11,11 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +25,7 @@ import transformers
 from torch import Tensor
 
 from leandpo import checksums, code_identity, devices
-from leandpo.batching import MicroBatch
+from leandpo.batching import Batches, MicroBatch
 from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.files import atomically, writing_to
@@ -34,6 +38,9 @@ from leandpo.parallel import gather, gather_by_example
 from leandpo.runtime.job import Job
 from leandpo.runtime.provenance import forks_modules
 from leandpo.runtime.settings import settings_of
+
+if TYPE_CHECKING:
+    from leandpo.runtime.base import TrainerBase
 
 FORMAT_VERSION = 1
 KEY_BYTES = 16
@@ -58,7 +65,7 @@ def folder_for(job: Job, scorer: Scorer, rounds_weights: bool, trainer: type, ki
     precision = (Precision.of_reference(job.config.model), rounds_weights, scorer.device.type)
     tf32 = ["tf32"] if scorer.compute_dtype == torch.float32 and devices.uses_tf32(scorer.device) else []
     adapter = adapter_identity(job.config, job.reference)
-    own_adapter = ["own adapter"] if job.reference_has_own_adapter else []
+    own_adapter = ["own adapter"] if all(adapter) and job.reference != job.policy else []  # once quantised too
     exact_keys = ["exact keys"] if has_exact_keys(scorer.model.config, scorer.compute_dtype) else []
     # A fork's trainer may change the model, by less than a sample could tell from rounding.
     modules = forks_modules(trainer) if rounding_of(scorer) == ROUNDED else []
@@ -208,3 +215,30 @@ class ReferenceCache:
                 "or, if training decides which examples come, set known_in_advance = False on it"
             )
         return torch.from_numpy(np.concatenate([self.logps[row].values.to_numpy() for row in rows]))
+
+
+@torch.no_grad()
+def fill_cache(trainer: "TrainerBase", scorer: Scorer, folder: Path, label: str) -> ReferenceCache:
+    """Before training, score whatever the run will use and the cache lacks, in the run's own micro-batches.
+
+    They fit in memory, they round as the policy's first pass will, and they come out the same if a resumed run has to
+    compute them again.
+    """
+    # One view for all workers, while other runs may be writing. Over NFS a look would also hide files to come.
+    files = gather(cache_files(folder) if trainer.world.is_main else [])[0]
+    to_cache = trainer.batches.schedule
+    if type(trainer.batches) is Batches:  # its first epoch has every example
+        to_cache = replace(to_cache, n_examples=min(to_cache.n_examples, to_cache.epoch_size))
+    score, total = partial(trainer.score_for_cache, scorer), len(trainer.job.data.eval) + to_cache.n_examples
+    rounding, found = rounding_of(scorer), set(files)
+    n_computed, is_complete = 0, False
+    while not is_complete:  # a second pass, if a file turned out to be stale
+        held_out = ((batch, False) for batch in trainer.eval_batches())
+        training = ((batch, True) for batch in islice(trainer.batches.starting_at(0), len(to_cache)))
+        batches, before, own = chain(held_out, training), set(files), set(files) - found
+        with trainer.kept_whole(scorer), trainer.progress_bar(label, total) as bar:
+            n_computed += add_missing(folder, files, batches, score, bar.update, rounding, own)
+        files = gather(files)[0]
+        is_complete = before <= set(files)
+    trainer.world.say(f"{label} log-probabilities: {n_computed} examples computed, any others were cached.")
+    return ReferenceCache(files)

@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from leandpo.cli import one_line_errors
 from leandpo.runtime import command, launch
 from leandpo.runtime.settings import resolve
-from leandpo.runtime.signals import STOPPED, exit_with, running
+from leandpo.runtime.signals import STOPPED, running
 
 
 @dataclass(frozen=True)
@@ -106,8 +106,7 @@ def _in_a_process(member: Member) -> tuple[int, str, list[int]]:
 
 
 def _work(member: Member, failure: Any) -> None:
-    parent: Any = multiprocessing.parent_process()
-    exit_with(parent.is_alive)
+    launch.settle_in(n_workers=1)
     try:
         with one_line_errors():
             member.start()

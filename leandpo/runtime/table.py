@@ -15,14 +15,8 @@ class Column(NamedTuple):
 
 LOSS, LOGP = Column("loss", "loss/{}", 7, ".4f"), Column("chosen logp", "logps_{}/chosen", 11, ".1f")
 OF_PAIRS = Column("acc", "rewards_{}/accuracies", 5), Column("margin", "rewards_{}/margins", 7)
-OF_SAMPLES = (
-    *(Column("reward", "reward/{}", 6), Column("kl", "kl/{}", 6)),
-    *(
-        Column("length", "length/{}", 6, ".1f"),
-        Column("done", "finished/{}", 4, ".2f"),
-        Column("ties", "ties/{}", 4, ".2f"),
-    ),
-)
+OF_SAMPLES = Column("reward", "reward/{}", 6), Column("kl", "kl/{}", 6), Column("length", "length/{}", 6, ".1f")
+SHARES = Column("done", "finished/{}", 4, ".2f"), Column("ties", "ties/{}", 4, ".2f")
 OF_STEP = Column("grad", "grad_norm", 7), Column("lr", "lr", 7, ".1e")
 OF_SPEED = Column("tok/s", "tokens_per_second", 6, ".0f"), Column("mfu", "mfu", 4, ".0%")
 MEMORY = Column("mem GB", "peak_memory_gb", 6, ".1f")
@@ -48,7 +42,8 @@ class Table:
     def _columns(self, more: Collection[str]) -> list[Column]:
         # Online, the samples say more than the pairs that were picked from them, and sampling decides the speed.
         is_online = "reward/{}" in self.seen
-        of_loss = [each for each in (OF_SAMPLES if is_online else (*OF_PAIRS, LOGP)) if each.metric in self.seen]
+        wanted = (*OF_SAMPLES, *SHARES) if is_online else (*OF_PAIRS, LOGP)
+        of_loss = [each for each in wanted if each.metric in self.seen]
         columns = [LOSS, *of_loss, *OF_STEP, *(() if is_online else OF_SPEED), MEMORY]
         for metric in sorted(self.seen - {each.metric for each in columns}):
             if any(part in metric.replace("{}", "train") for part in more):
