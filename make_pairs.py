@@ -26,6 +26,7 @@ from omegaconf import DictConfig, OmegaConf
 from leandpo.data.layouts import known_columns
 from leandpo.data.prompts import Prompt, read_prompts
 from leandpo.data.records import stable_hash
+from leandpo.data.splits import MADE_WITH
 from leandpo.errors import UserError
 from leandpo.evaluation.held_out import HeldOut, kept_sides
 from leandpo.evaluation.intervals import MOST_UNUSABLE
@@ -40,7 +41,6 @@ from leandpo.redaction import redacted_tree
 from utils import run_script
 
 PAIRINGS = ("all", "best_worst", "list")
-RECORD = "made_with.yaml"
 FOR_SPEED = ("batch_size", "sampling_tokens", "n_workers", "local_dirs")
 BY_CONTENT = ("run", "output", "model", "datasets", "sources", "allow_other_base", "reward_model", "reward_function")
 
@@ -91,7 +91,7 @@ def write_pairs(options: DictConfig) -> None:
         print(f"To cut long prompts as their source does, train with datasets=[pairs] '+sources.pairs={source}'")
 
     transformers.logging.disable_progress_bar()
-    with explaining_failures(), claiming(output, RECORD, record, "train.jsonl", BY_CONTENT):
+    with explaining_failures(), claiming(output, MADE_WITH, record, "train.jsonl", BY_CONTENT):
         if (output / "train.jsonl").exists():  # a run that trains on them can only be resumed while they stay the same
             return print(f"{output} already holds these pairs.")
         if (output / "test.jsonl").exists():

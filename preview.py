@@ -85,7 +85,7 @@ def pieces(ids: list[int], tokenizer: Tokenizer) -> list[str]:
 @run_script
 def main(config: DictConfig) -> None:
     n_shown = whole_number("n_preview_examples", config.n_preview_examples, 0)
-    needs, tokenizer = Needs.of(build_loss(config.loss)), tokenizer_for(config.model)
+    needs, tokenizer = Needs(build_loss(config.loss)), tokenizer_for(config.model)
     if is_online(config):
         from leandpo.online.prompts import prepare_prompts, show_prompts
 

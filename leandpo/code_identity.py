@@ -45,6 +45,11 @@ def of_name(module: ModuleType, name: str) -> str:
     return _digest(code for codes in reached.values() for code in codes)
 
 
+def statements_in(source: str) -> set[str]:
+    """In the form in which `reach` gives them."""
+    return set(map(_text, _parse(source).body))
+
+
 def reach(kind: type, without: tuple[str, ...] = ()) -> dict[tuple[ModuleType, str], list[str]]:
     """The top-level statements behind each (module, name) that a class leads to, `without` some packages."""
     bases = [(sys.modules.get(base.__module__), base.__qualname__.partition(".")[0]) for base in kind.__mro__]

@@ -47,7 +47,7 @@ def import_target(group: str, target: str) -> Any:
 def did_you_mean(key: str, known: Iterable[str]) -> str:
     """A sentence to append, or "". It also finds a key in another group, and a short one from its initials."""
     known, name = sorted(set(known) - {key}), key.rpartition(".")[2]
-    initials = "".join(word[:1] for word in name.split("_"))
+    initials = "".join(word[:1] for word in name.split("_") if "_" in name)
     close = [each for each in known if each.rpartition(".")[2] in (name, initials)]
     close += difflib.get_close_matches(key, known, n=1, cutoff=0.7)
     return f" Did you mean {close[0]}?" if close else ""

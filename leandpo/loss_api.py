@@ -147,24 +147,10 @@ class Loss(nn.Module):
                 raise UserError(f"{type(self).__name__} must return {name} per example, not as {list(values.shape)}.")
 
 
-@dataclass(frozen=True)
 class Needs:
     """What a loss asks of a run. The data, the trainer and the dry run all learn it here."""
 
-    data: DataKind
-    columns: tuple[str, ...]
-    reference: bool
-    vocab_term: VocabTerm | None  # if there is one, the reference has to run live
-    batch_columns: Callable[..., Columns] | None
-    token_columns: tuple[str, ...] = ()
-    frozen: tuple[str, ...] = ()
-    hidden: bool = False
-    random: bool = False
-    classifier: bool = False
-    logps: bool = True  # whether the LM head has to run
-
-    @classmethod
-    def of(cls, loss: Loss) -> "Needs":
+    def __init__(self, loss: Loss) -> None:
         name, vocab_term = type(loss).__name__, getattr(loss, "vocab_term", None)
         if loss.data not in get_args(DataKind):
             raise UserError(f"{name}.data must be one of {', '.join(get_args(DataKind))}, not {loss.data!r}")
@@ -175,16 +161,10 @@ class Needs:
             raise UserError(f"{name}.vocab_term takes the reference's distribution: set needs_reference")
         if loss.data == "list" and type(loss).evaluate is Loss.evaluate:
             raise UserError(f"{name} takes a chosen and a rejected response. For lists, subclass ListLoss")
-        return cls(
-            data=loss.data,
-            columns=loss.columns,
-            reference=loss.needs_reference,
-            vocab_term=vocab_term,
-            batch_columns=getattr(loss, "batch_columns", None),
-            token_columns=loss.token_columns,
-            frozen=loss.needs_frozen,
-            hidden=loss.needs_hidden,
-            random=loss.needs_random,
-            classifier=loss.trains_classifier,
-            logps=type(loss).__module__ != "leandpo.reward_model" or loss.sft_weight > 0,  # a subclass may read them
-        )
+        self.data, self.columns, self.token_columns = loss.data, loss.columns, loss.token_columns
+        self.reference, self.frozen = loss.needs_reference, loss.needs_frozen
+        self.hidden, self.random, self.classifier = loss.needs_hidden, loss.needs_random, loss.trains_classifier
+        self.vocab_term: VocabTerm | None = vocab_term  # if there is one, the reference has to run live
+        self.batch_columns: Callable[..., Columns] | None = getattr(loss, "batch_columns", None)
+        # Whether the LM head has to run. A subclass of the reward model may read what it gives.
+        self.logps = type(loss).__module__ != "leandpo.reward_model" or loss.sft_weight > 0

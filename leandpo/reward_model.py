@@ -12,7 +12,7 @@ class RewardModel(Loss):
     """−log σ(r(y+) − r(y−)), where r is linear in one hidden state. Stiennon et al. 2020, arXiv:2009.01325.
 
     That state is the one that transformers' classifiers read: at the last token that is not the pad token.
-    For a loss in this file the LM head does not run (see `Needs.of`), so its log-probabilities are NaN.
+    For a loss in this file the LM head does not run (see `Needs`), so its log-probabilities are NaN.
     """
 
     needs_reference = False

@@ -296,6 +296,13 @@ def test_history_and_tools_beside_transcripts_are_read(texts):
     assert "mix" in prompt and prompt.endswith("\n\nHuman: q\n\nAssistant: a" + EXCHANGE[0])
 
 
+@pytest.mark.parametrize("spelt", [list, json.dumps])
+def test_columns_that_repeat_the_prompt_or_hold_another_answer_are_let_be(spelt, texts):
+    row = {"prompt": "Add two and two.", "chosen": " 4", "rejected": " 5"}
+    more = {"messages": spelt([user(row["prompt"]), assistant("It is four")]), "question": "two and two"}
+    assert texts([row | more]) == texts([row])
+
+
 ALIKE = {"chosen": "It is 4", "rejected": "It is 5"}
 UNREAD_PROMPTS = {
     "messages": ({"conversation": [user("Sum")], "chosen": "4", "rejected": "5"}, "one of conversation"),
@@ -305,6 +312,11 @@ UNREAD_PROMPTS = {
     "a history with no question": (ALIKE | {"history": [["Hi there", "Hello"]]}, "one of history"),
     "replies as messages": ({"dialog": [user("2+2?")], "chosen": [assistant("4")], "rejected": "5"}, "empty prompt"),
     "a passage": ({"instruction": "Who?", "context": "Ann did.", "response": "Ann"}, "its context would not be read"),
+    "passages": (ALIKE | {"question": "Who?", "context": ["Ann did.", "Or Bob."]}, "its context would not be read"),
+    "a question": (ALIKE | {"instruction": "In French", "question": "Why?"}, "its question would not be read"),
+    "an input": (ALIKE | {"prompt": "Sum up: ", "input": "A passage"}, "its input would not be read"),
+    "earlier turns": (ALIKE | {"prompt": "So?", "messages": [user("Add two"), assistant("4")]}, "its messages would"),
+    "no spaces": (ALIKE | {"query": "你好"}, "one of query"),
     "beside a text": ({"prompt": "Sky:", "text": " blue"}, "its prompt would not be read"),
     "beside a chat": ({"prompt": "A passage", "messages": [user(Q), assistant("yes")]}, "its prompt would not be read"),
     "an instruction of messages": (

@@ -22,6 +22,7 @@ import eval as eval_script
 import make_pairs
 import report as report_script
 from leandpo.data.prompts import Prompt
+from leandpo.data.splits import dataset_options
 from leandpo.data.tokenization import Encoder, load_tokenizer
 from leandpo.errors import UserError
 from leandpo.evaluation import frontier, groups, intervals, judge, policies, rewards, tables
@@ -116,6 +117,42 @@ def test_a_policy_that_writes_the_long_chosen_reply_ties_with_it(run, tmp_path, 
     assert "finished 100%" in capsys.readouterr().out
     rows = pairs_from(tmp_path / "pairs", f"run={folder}", *options, "pairs=list")
     assert rows[0]["responses"] == [reply] * 4 and "finished 100%" in capsys.readouterr().out
+
+
+def test_an_opponent_with_a_shorter_run_length_gets_as_much_room(run, tiny, tmp_path, monkeypatch):
+    folder, data = run("max_length=32").folder, write_rows(tmp_path / "new.jsonl", [{"prompt": "new"}])
+    token = tiny_tokenizer().encode(" a")[-1:]
+    monkeypatch.setattr(policies, "_generate", lambda _, batch, **__: [token * room for room, *_ in batch])
+    options = [f"model.name_or_path={tiny()}", f"against={folder}", f"datasets=[{data}]", f"output={tmp_path / 'out'}"]
+    eval_script.evaluate(compose([*options, "reward_function=test_evaluation.length"], "eval"))
+    (line,) = samples_of(tmp_path / "out", 0)
+    assert (line["win"], line["length"]) == (0.5, 512)
+
+
+def test_a_run_on_bare_questions_is_asked_and_trained_on_as_it_sampled(run, tmp_path):
+    rows = [{"prompt": f"Why {n}?", "chosen": "Because", "rejected": "No"} for n in range(20)]
+    data, other = write_rows(tmp_path / "a.jsonl", rows), write_rows(tmp_path / "b.jsonl", [{"prompt": "How?"}])
+    chat = ["model.chat_template=chatml", "loss=sft", "n_examples=7"]
+    folder = run(*chat, "datasets=[mine]", f"+sources.mine={{path: {data}, chat: false}}").folder
+    evaluate(folder, f"datasets=[{other}]", "last_only=true")
+    assert [line["prompt"] for line in samples_of(folder, 7)] == ["How?"]
+    pairs_from(tmp_path / "pairs", f"run={folder}", "reward_function=test_evaluation.length", "pairs=list")
+    assert dataset_options(str(tmp_path / "pairs"), {}).chat is False
+
+
+def test_most_prompts_may_not_be_lost_to_the_length(trained, tmp_path):
+    data = write_rows(
+        tmp_path / "long.jsonl", [{"prompt": [{"role": "user", "content": " a" * (80 * n + 1)}]} for n in range(3)]
+    )
+    with pytest.raises(UserError, match="a reply does not fit after most prompts"):
+        evaluate(trained, f"datasets=[{data}]", "max_new_tokens=null")
+
+
+def test_a_pythia_reward_model_is_not_rounded(tiny, tmp_path):
+    AutoModelForSequenceClassification.from_pretrained(tiny("gpt_neox"), num_labels=1).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    options = compose([f"reward_model={tmp_path}", "reward_dtype=bfloat16"], "eval")
+    assert rewards.RewardModel(options).model.dtype == torch.float32
 
 
 def length(prompt, responses, row):
@@ -438,9 +475,7 @@ def test_a_classifier_gives_its_labels_probability_and_scores_no_text_in_part(tm
     texts = [Prompt(1, " the" * 6, None), Prompt(0, "a", None)], [" dog", " cat"]
     for column, options in [(1, []), (2, ["reward_label=Odd"])]:
         model = rewards.RewardModel(compose([f"reward_model={folder}", *options], "eval"))
-        assert model.usable_rewards(*texts, Memo(tmp_path)) == [None, pytest.approx(expected[0, column].item())]
-    with pytest.raises(UserError, match="reads 6 tokens, too few for a sample of ' the the"):  # as in online training
-        model.rewards(*texts, Memo(None))
+        assert model.rewards(*texts, Memo(tmp_path)) == [None, pytest.approx(expected[0, column].item())]
     with pytest.raises(UserError, match="one of sad, positive, odd"):
         rewards.RewardModel(compose([f"reward_model={folder}", "reward_label=happy"], "eval"))
 

@@ -378,7 +378,7 @@ class Curious(trainers.BasicTrainer): ...
 class Sharp(trainers.BasicTrainer):
     def shard(self, scorer, unit, modules):
         if unit is scorer:
-            scorer.model.lm_head.weight.data *= self.config.trainer.get("alpha", 1.25)
+            scorer.model.lm_head.weight.data *= self.config.trainer.get("alpha", self.config.get("gain", 1.25))
 
 
 def test_a_forks_trainer_and_its_keys_are_settings(run, tmp_path):
@@ -395,7 +395,8 @@ def test_a_forks_trainer_and_its_keys_are_settings(run, tmp_path):
 
 def test_a_forks_trainer_does_not_get_the_plain_reference_cache_in_bfloat16(run, capsys):
     fork = ["trainer._target_=test_identity.Sharp", "+trainer.alpha=1.02"]
-    for more, expected in [([], 20), (fork, 20), (fork, 0), ([fork[0], "+trainer.alpha=1.03"], 20)]:
+    others = [([fork[0], key], 20) for key in ("+trainer.alpha=1.03", "+gain=1.02", "+gain=1.03")]
+    for more, expected in [([], 20), (fork, 20), (fork, 0), *others]:
         assert run("model.fsdp_policy_mp=bfloat16", *more).series("rewards_train/chosen")[0] == 0
         assert n_computed(capsys) == expected
 

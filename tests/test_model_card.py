@@ -57,7 +57,7 @@ def test_an_adapter_and_a_reward_model_say_what_opens_them(run, tmp_path):
 
 def test_a_moving_reference_and_a_users_tokenizer_template_and_trainer_are_named(job_of, tiny, tmp_path):
     def text_of(job):
-        ModelCard.of(job, 1, False).write(tmp_path, Progress())
+        ModelCard(job, 1, False).write(tmp_path, Progress())
         return card_in(tmp_path)[1]
 
     plain = text_of(job := job_of())
@@ -79,7 +79,7 @@ def test_only_names_on_the_hub_are_in_the_front_matter(job_of, tmp_path, monkeyp
     def write(name, start, adapter="none"):
         job.config.adapter.name = adapter
         (tmp_path / name).mkdir(parents=True)
-        ModelCard.of(replace(job, policy=start, reference=None), 1, False).write(tmp_path / name, Progress())
+        ModelCard(replace(job, policy=start, reference=None), 1, False).write(tmp_path / name, Progress())
         return card_in(tmp_path / name)
 
     front, text = write("sft/LATEST", Source("owner/model"))
@@ -100,7 +100,7 @@ def test_a_users_text_stays_text_and_no_secret_is_in_it(job_of, pairs, tmp_path,
     job = job_of(f"+hub.hf_token={TOKEN}", "+api_key=short", "+note=in-the-environment")
     job.config.exp_name, job.config.note = f"{text} {TOKEN}", f"{text} in-the-environment"
     job.config.datasets, job.config.loss.name = [str(shutil.copytree(pairs, tmp_path / text))], text
-    ModelCard.of(job, 1, False).write(tmp_path, Progress())
+    ModelCard(job, 1, False).write(tmp_path, Progress())
     front, body = card_in(tmp_path)
     assert front["tags"] == ["leandpo"] and body.count("<b>") == 5 and "\x1b" not in body
     assert not any(secret in body for secret in [TOKEN, "short", "in-the-environment"])

@@ -187,6 +187,21 @@ def test_bare_questions_go_through_a_chat_models_template(online, arguments):
     assert {example.prompt[0] for example in data.train} == {len(tiny_tokenizer())}  # <|im_start|>
 
 
+def test_a_prompt_that_is_too_long_for_the_reward_model_is_a_tie(online, rows, run, tmp_path, capsys):
+    judge = save_classifier(tmp_path / "judge", max_position_embeddings=40)
+    options = [*online, "online.reward_function=null", f"online.reward_model={judge}", "n_eval_examples=0"]
+
+    def trained(prompts):
+        (tmp_path / "data/train.jsonl").write_text("".join(json.dumps({"prompt": each}) + "\n" for each in prompts))
+        return run(*options, "batch_size=1", "max_length=null")
+
+    finished = trained(["the cat", " a" * 50, "the dog"])
+    assert [("reward/train" in each, "loss/train" in each) for each in finished.read()] == [(1, 1), (0, 0), (1, 1)]
+    assert "1 of 1 prompts have a sample that is too long" in capsys.readouterr().out
+    with pytest.raises(UserError, match="too long for the reward model: take one that reads more"):
+        trained([" a" * 50, "the cat"])
+
+
 def test_a_reward_model_scores_the_samples_and_has_to_stay_the_same(online, rows, run, tiny, tmp_path):
     judge = save_classifier(tmp_path / "judge")
     options = [*online, "online.reward_function=null", f"loss.beta={BETA}", "eval_every=5", *LAYOUTS["one"]]

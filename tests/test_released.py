@@ -6,6 +6,7 @@ tests/released/ holds what each release wrote and offered. Mend a failure here i
 import json
 import re
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from test_resume import assert_identical, cut_back
 import eval as eval_script
 import report as report_script
 import trainers
-from leandpo import devices
+from leandpo import code_identity, devices
 from leandpo.errors import UserError
 from leandpo.evaluation.groups import make_groups
 from leandpo.evaluation.runs import find_runs
@@ -244,3 +245,18 @@ def test_a_sweep_is_found_finished_and_reported_as_it_was(second, monkeypatch):
         return {cells[0].strip(" |"): [cell.strip(" |") for cell in cells[1:]] for cells in zip(*rows, strict=True)}
 
     assert columns(second / "unbroken").items() <= columns(second / "report").items()
+
+
+def test_a_loss_that_was_edited_since_an_earlier_release_is_refused(run, tmp_path, monkeypatch):
+    def trained(text, *more):
+        (tmp_path / "own_loss.py").write_text(f"from leandpo.losses import DPO\nclass Mine(DPO):\n    {text}\n")
+        sys.modules.pop("own_loss", None)
+        return run("loss._target_=own_loss.Mine", "eval_every=7", *more)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    cut = helpers.cut_back(trained("rate = 1"), 7, tmp_path / "cut")
+    monkeypatch.setattr(code_identity, "RELEASE", "the next")
+    with pytest.raises(UserError, match="the code of the loss changed"):
+        trained("rate = 2", cut)
+    assert trained("rate = 1\nclass Other(Mine): ...", cut).weights()

@@ -79,7 +79,7 @@ def test_a_gated_model_gives_its_score(pad_token_id, tmp_path, monkeypatch):
 def test_the_reward_token_ends_every_text_and_counts_towards_its_length(tmp_path):
     original = save(tmp_path, Value, reward_token_id=7, max_position_embeddings=len(ROWS[2]))
     asked = [Prompt(0, ASKED[index], None) for index in (0, 2)]
-    short, full = opened(tmp_path, TRUST).usable_rewards(asked, [" yes"] * 2, Memo(None))
+    short, full = opened(tmp_path, TRUST).rewards(asked, [" yes"] * 2, Memo(None))
     assert [short] == plain(original, [[*ROWS[0], 7]]) and full is None
 
 

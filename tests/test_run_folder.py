@@ -302,7 +302,7 @@ def test_a_package_outside_the_checkout_is_recorded_whole(tmp_path, monkeypatch)
     texts["pack/loss.py"] = "from leandpo.losses import DPO\nclass Mine(DPO): pass\n"
     repository(tmp_path, {name: text.encode() for name, text in texts.items()})
     monkeypatch.syspath_prepend(tmp_path)
-    assert provenance.Code.of(importlib.import_module("pack.loss").Mine, trainers.BasicTrainer).outside == texts
+    assert provenance.Code(importlib.import_module("pack.loss").Mine, trainers.BasicTrainer).outside == texts
 
 
 class MakesAFolder:
@@ -449,6 +449,9 @@ def test_a_value_that_looked_like_a_secret_does_not_stop_a_resume(key, value, ru
         ("batchsize=2", "Did you mean batch_size?"),
         ("model.chat_template_kwargs={a:1}", "with a plus: +model.chat_template_kwargs.NAME="),
         ("+learning_rate=1e-3", "nothing reads the key learning_rate. Did you mean lr?"),
+        ("+max_new_tokens=9", "Did you mean online.max_new_tokens?"),
+        ("+dtype=bfloat16", "Did you mean model.fsdp_policy_mp?"),
+        ("+lora_rank=4", "Did you mean adapter.r?"),
         ("+beta=0.2", "Did you mean loss.beta?"),
         ("+model.policy_dtpye=bfloat16", "Did you mean model.policy_dtype?"),
         ("+num_train_epochs=3", "Did you mean n_epochs?"),

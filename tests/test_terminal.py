@@ -21,7 +21,7 @@ from leandpo.errors import UserError
 from leandpo.evaluation.memo import Memo
 from leandpo.examples import Example
 from leandpo.model import flops
-from leandpo.model.classes import skeleton
+from leandpo.model.weights import skeleton
 from leandpo.optimizers import count_warmup, learning_rate
 from leandpo.runtime import base, console
 from leandpo.runtime.checks import check_config
@@ -210,11 +210,11 @@ def test_the_peak_is_the_devices_best_however_slow_its_bfloat16_or_a_small_produ
     assert (flops.peak_rate(CPU, torch.bfloat16), flops.peak_rate(CPU, torch.float32)) == (4e12, 80e9)
 
 
-@pytest.mark.parametrize("second", [1e12, 2.0])
-def test_a_peak_that_an_update_beats_is_timed_again_or_not_used(second, run, monkeypatch):
-    monkeypatch.setattr(base, "peak_rate", lambda device, dtype, tries: 1.0 if tries == 3 else second)
+@pytest.mark.parametrize("peak", [1e12, 2.0])
+def test_a_peak_that_an_update_beats_is_not_used(peak, run, monkeypatch):
+    monkeypatch.setattr(base, "peak_rate", lambda *_: peak)
     (record,) = run("loss=sft", "n_examples=7", "n_eval_examples=0", "debug=true").read()
-    assert record.get("mfu") == (pytest.approx(record["tflops_per_second"]) if second == 1e12 else None)
+    assert record.get("mfu") == (pytest.approx(record["tflops_per_second"]) if peak == 1e12 else None)
 
 
 def test_work_that_is_never_done_is_not_counted():

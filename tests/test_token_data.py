@@ -3,6 +3,7 @@
 import random
 from itertools import groupby
 from operator import itemgetter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,6 @@ from plain_training import ONE_ACCUMULATED, TWO_ACCUMULATED
 from leandpo.data import preview
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
-from leandpo.loss_api import Needs
 from preference_datasets import prepare_data
 
 
@@ -30,7 +30,7 @@ def examples_of(tmp_path, tokenizer):
             "mine": {"path": str(write_jsonl(tmp_path / "rows.jsonl", rows)), "max_skipped": 1, **(source or {})}
         }
         config = OmegaConf.merge(DEFAULTS, {"datasets": ["mine"], "sources": sources, "n_eval_examples": 0} | options)
-        needs = Needs(kind, (), False, None, None, token_columns=names)
+        needs = SimpleNamespace(data=kind, token_columns=names, classifier=False)
         return prepare_data(config, tokenizer, kind, (), tmp_path / "cache", needs).train
 
     return examples

@@ -10,11 +10,10 @@ from itertools import islice
 from leandpo.data.columns import Renaming
 from leandpo.data.conversations import CHAT_COLUMNS, Record, as_chat, repeats_its_prompt
 from leandpo.data.layouts import PROMPTS, RESPONSES, find_layout, known_columns
-from leandpo.data.messages import text
+from leandpo.data.messages import Text, text
 from leandpo.data.records import Report, Split, Splits, named_rows, read_records
-from leandpo.data.rows import Place, Row, plain_name
+from leandpo.data.rows import Place, Row, Skip, optional, plain_name
 from leandpo.data.tokenization import Encoder
-from leandpo.data.values import Skip, optional
 from leandpo.errors import UserError
 
 ROWS_JUDGED = 2000
@@ -34,9 +33,11 @@ def with_template(datasets: Sequence[Splits], encoder: Encoder) -> list[Splits]:
     decided = []
     for train, test in datasets:
         if train.source.chat is None and encoder.has_own_template:
-            plain = [record for record in _first_records(train) if _is_unmarked(record, encoder)]
+            plain = [record for record in _first_records(train) if is_unmarked(record.prompt, encoder)]
             if is_bare := sum(map(_runs_on, plain)) > BARE_SHARE * len(plain):
                 print(f"{train.name}: its bare prompts go through the model's chat template (chat: false keeps them)")
+            elif plain:
+                print(f"{train.name}: its plain texts get no chat template (chat: true gives them the model's)")
             reform = partial(_reformed, encoder=encoder, is_bare=is_bare)
             train, test = replace(train, reform=reform), test and replace(test, reform=reform)
         decided.append((train, test))
@@ -51,8 +52,7 @@ def _first_records(split: Split) -> list[Record]:
     return []
 
 
-def _is_unmarked(record: Record, encoder: Encoder) -> bool:
-    prompt = record.prompt
+def is_unmarked(prompt: Text, encoder: Encoder) -> bool:
     if not (prompt and isinstance(prompt, str)):
         return False
     return not MARKERS.search(prompt) and not any(marker in prompt for marker in encoder.markers)
@@ -66,9 +66,9 @@ def _runs_on(record: Record) -> bool:
 
 
 def _reformed(record: Record, encoder: Encoder, is_bare: bool) -> Record:
-    if not _is_unmarked(record, encoder):
+    if not is_unmarked(record.prompt, encoder):
         return record
-    if not is_bare and str(record.prompt).endswith(("?", "？")) and _runs_on(record):
+    if not is_bare and str(record.prompt).endswith(tuple("?？.。!！")) and _runs_on(record):
         raise Skip("a bare question among plain texts (set chat: true or chat: false)")
     return as_chat(record) if is_bare else record
 

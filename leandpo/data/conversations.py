@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from leandpo.data.messages import ASSISTANT, SPEAKER, Message, Text, as_turns, is_blank, message, text, tool, words
-from leandpo.data.rows import TEMPLATE_ARGUMENTS, Row
-from leandpo.data.values import Skip, optional, structured
+from leandpo.data.rows import TEMPLATE_ARGUMENTS, Row, Skip, optional, structured
 from leandpo.errors import UserError
 
 OTHERS_TURN = "a turn that is not the assistant's would be scored"
 BEGUN = "the prompt ends in a reply that has begun (move its words to the start of each response)"
+PHRASE = re.compile(r"[^\s\d]\s|\?|[^\0-\x7f]")  # and no id, date or single word
 CHAT_COLUMNS = ("system", "history", "tools")  # any of these makes every row of the file a chat
 
 
@@ -182,7 +182,7 @@ def may_hold_the_prompt(row: Row, column: str, texts: list[str], begin_alike: bo
     unread = [said for said in texts_in(row[column]) if said not in texts and column != TEMPLATE_ARGUMENTS]
     if not begin_alike:
         return bool(unread)
-    return column != "system" and any(re.search(r"\S[\s?？]", said) and said not in texts[0] for said in unread)
+    return column != "system" and any(PHRASE.search(said) and said not in texts[0] for said in unread)
 
 
 def texts_in(value: Any) -> Iterator[str]:

@@ -8,11 +8,32 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from leandpo.data.conversations import CHAT_COLUMNS, Record, as_chat, history, record, split_conversations
+from leandpo.data.conversations import (
+    CHAT_COLUMNS,
+    PHRASE,
+    Record,
+    as_chat,
+    history,
+    record,
+    split_conversations,
+    texts_in,
+)
 from leandpo.data.html_text import html_to_text
 from leandpo.data.messages import ASSISTANT, Message, Text, as_turns, text, transcript, words
-from leandpo.data.rows import TEMPLATE_ARGUMENTS, Row
-from leandpo.data.values import Filtered, Skip, arguments, flag, from_json, number, optional, required, structured, word
+from leandpo.data.rows import (
+    TEMPLATE_ARGUMENTS,
+    Filtered,
+    Row,
+    Skip,
+    arguments,
+    flag,
+    from_json,
+    number,
+    optional,
+    required,
+    structured,
+    word,
+)
 from leandpo.errors import UserError
 
 MAX_RESPONSES = 1000  # their pairs grow as the square
@@ -295,12 +316,12 @@ def find_layout(
     has_chat_column = any(name in columns for name in CHAT_COLUMNS)
     has_response_columns = layout in (chosen_and_rejected, one_response, response_and_rejected, scored_responses)
     cut_flags = [f"{name}_cut" for name in names if has_response_columns]
-    asking = [name for name in (prompt or "prompt", "context") if name in columns and layout is not stack_exchange]
+    asking = [name for name in (*PROMPTS, "conversation") if name in columns and name not in names]
 
     def to_record(row: Row) -> Record:
         base = layout(row, names, lambda responses: record(row, responses, prompt, has_chat_column))
         base.template_arguments = arguments(row, TEMPLATE_ARGUMENTS)
-        if lost := next((name for name in asking if not is_read(row.get(name), base)), None):
+        if lost := next((name for name in asking if not is_read(row.get(name), base, name == prompt)), None):
             raise Skip(f"its {lost} would not be read (join it to the prompt, or set columns: {{{lost}: null}})")
         base = as_chat(base) if chat else base
         if layout is scored_responses:
@@ -320,11 +341,17 @@ def prompt_column(columns: Collection[str]) -> str | None:
     return "question" if layout is stack_exchange else None if layout in (plain_text, shp) else next(iter(others), None)
 
 
-def is_read(asked: Any, base: Record) -> bool:
+def is_read(value: Any, base: Record, is_prompt: bool) -> bool:
     """Whether a record has the words of a column. Or the column has the user's, in a format of its own."""
-    if not isinstance(asked, str) or asked == base.prompt:
+    if is_prompt and (not isinstance(value, str) or value == base.prompt):
         return True
+    if isinstance(value := value if is_prompt else from_json(value), str):
+        texts = [value]
+    else:  # passages or turns. The last of several turns may be another answer, and a single word is a role
+        is_chat = isinstance(value, list) and len(value) > 1 and isinstance(value[-1], dict)
+        texts = list(filter(PHRASE.search, texts_in(value[:-1] if is_chat else value)))
     questions = [turn["content"] for turn in as_turns(base.prompt, "") if turn["role"] == "user"]
     whole = transcript(base.prompt) + "".join(map(transcript, base.responses[:1]))
-    asked, whole, *questions = ("".join(each.split()) for each in (asked, whole, *questions))
-    return asked in whole or any(question in asked for question in questions)
+    whole, *questions = ("".join(each.split()) for each in (whole, *questions))
+    unread = [asked for each in texts if (asked := "".join(each.split())) not in whole]
+    return all(any(question in asked for question in questions) for asked in unread)

@@ -26,9 +26,17 @@ from leandpo import checksums
 from leandpo.data.conversations import Record, repeats_its_prompt
 from leandpo.data.dropped_text import check_replies
 from leandpo.data.extras import NO_EXTRAS, Details, Extras, packed, unpacked, without_unscored_end
-from leandpo.data.hold_out import IN_TRAINING, HoldOut, prompt_hash, shuffled
 from leandpo.data.messages import as_turns
-from leandpo.data.prompts import Prompt, add_prompts, in_order, save_prompts
+from leandpo.data.prompts import (
+    IN_TRAINING,
+    HoldOut,
+    Prompt,
+    add_prompts,
+    in_order,
+    prompt_hash,
+    save_prompts,
+    shuffled,
+)
 from leandpo.data.records import (
     ALONE,
     ONE_RESPONSE_HINT,
@@ -40,11 +48,10 @@ from leandpo.data.records import (
     select,
     stable_hash,
 )
-from leandpo.data.rows import Place
+from leandpo.data.rows import Place, Skip, TooLong
 from leandpo.data.token_columns import describe_responses
 from leandpo.data.tokenization import Encoder, Tokenizer
 from leandpo.data.turns import from_first_reply
-from leandpo.data.values import Skip, TooLong
 from leandpo.errors import UserError
 from leandpo.examples import DataKind, Example
 from leandpo.files import atomically, read_json, writing_to

@@ -12,13 +12,26 @@ from typing import Any
 
 from leandpo.data.columns import Renaming
 from leandpo.data.conversations import CHAT_COLUMNS, Record, check_turns, with_steps
-from leandpo.data.csv_files import ABOVE_HEADER, HEADER_HINT, UNNAMED
 from leandpo.data.extras import NO_EXTRAS, Extras
 from leandpo.data.layouts import MAX_RESPONSES, TOO_MANY, find_layout, prompt_column, response_columns, scored
 from leandpo.data.messages import is_blank
-from leandpo.data.rows import MAX_ROW_CHARS, TOO_LARGE, Place, Row, check_depth, plain_name
+from leandpo.data.readers import ABOVE_HEADER, HEADER_HINT, UNNAMED
+from leandpo.data.rows import (
+    MAX_ROW_CHARS,
+    TOO_LARGE,
+    Filtered,
+    Place,
+    Row,
+    Skip,
+    TooLong,
+    check_depth,
+    check_no_media,
+    number,
+    plain_name,
+    structured,
+    word,
+)
 from leandpo.data.token_columns import columns_for, read_token_columns
-from leandpo.data.values import Filtered, Skip, TooLong, check_no_media, number, structured, word
 from leandpo.errors import UserError, printable
 from leandpo.examples import DataKind
 

@@ -23,6 +23,7 @@ from leandpo.data.rows import TOO_DEEP, Place, Row
 from leandpo.errors import UserError, printable
 from leandpo.files import PACKAGE
 
+MADE_WITH = "made_with.yaml"  # in a folder that make_pairs.py wrote
 TEST_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 
 
@@ -80,6 +81,8 @@ def dataset_options(name: str, sources: Mapping[str, Any]) -> DataSource:
     assert isinstance(source, DataSource)
     if name == "demo" and not source.path:
         source.path = str(PACKAGE / "demo")
+    if source.chat is None and (Path(str(source.path).removesuffix("train.jsonl")).expanduser() / MADE_WITH).exists():
+        source.chat = False  # the samples answer the prompts as they stand
     if not (source.path or source.loader):
         raise UserError(f"sources.{name} needs a path or a loader")
     if not 0 <= source.holdout < 1:

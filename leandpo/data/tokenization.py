@@ -19,7 +19,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from leandpo.chat_template import NOT_ARGUMENTS, PLACEHOLDER, ChatTemplate, TemplateFailure, save_arguments, saved_in
 from leandpo.data import dropped_text
 from leandpo.data.messages import USUAL_ROLES, Message, Text
-from leandpo.data.values import Skip, TooLong
+from leandpo.data.rows import Skip, TooLong
 from leandpo.errors import UserError, whole_number
 from leandpo.stop_tokens import (
     adopt_stop_tokens,
@@ -187,7 +187,7 @@ class Encoder:
         if reserved := NOT_ARGUMENTS & arguments.keys():
             raise Skip(f"chat_template_kwargs holds {min(reserved)}, which is no variable of a chat template")
         for name in arguments.keys() - self.template.names:  # another model's argument does nothing, and no harm
-            if meant := get_close_matches(name, self.template.names, 1, NEAR_MISS):
+            if meant := get_close_matches(name, self.template.names - NOT_ARGUMENTS, 1, NEAR_MISS):
                 raise Skip(f"the chat template does not read the argument {name:.40}, but has {meant[0]}")
         if roles := {turn["role"] for turn in turns} - USUAL_ROLES - self.template.names:
             raise Skip(f"the chat template does not know the role {min(roles):.40}")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from filelock import FileLock
@@ -115,6 +116,9 @@ class Evaluator:
             raise UserError("the data has no chosen responses to judge against: name a run or model with against=")
         corrects = [each.corrects(asked) for each in (self.reward_model, self.picker) if isinstance(each, RewardModel)]
         rivals = [theirs[prompt.key] for prompt in asked if theirs]
+        for index, rival in enumerate(rivals):  # the side with less room would lose for that
+            room = min(questions[index].room or 0, (other or last).positions - len(rival.tokens))
+            questions[index], rivals[index] = replace(questions[index], room=room), replace(rival, room=room)
         n_new = n_new or default_new_tokens(last.encoder, prompts)
         return Plan(folder, policies, reference, questions, rivals, n_new, any(corrects))
 
@@ -197,6 +201,7 @@ class Evaluator:
             without_stops = plan.policies[max(plan.policies)].encoder.split_off_stops  # as the samples are
             return [q.prompt.chosen and without_stops(q.prompt.chosen)[0] for q in plan.questions]
         samples = self.opponent.sample(plan.opponent_questions, temperature, self.options, memo, OPPONENTS_DRAW)
+        print(f"The opponent finished {fmean(each.finished for each in samples):.0%} at temperature {temperature:g}")
         return [each.text for each in samples]
 
     def verdicts(self, prompts: list[Prompt], samples: list[str], rivals: list[Any], memo: Memo) -> dict[int, Verdict]:
@@ -206,7 +211,7 @@ class Evaluator:
         if self.judge:
             return dict(zip(theirs, self.judge.compare(asked, ours, list(theirs.values()), memo), strict=True))
         if self.reward_model:
-            score: Any = self.reward_model.usable_rewards
+            score: Any = self.reward_model.rewards
             both = [score(asked, texts, memo) for texts in (ours, list(theirs.values()))]
             points = [None if None in (a, b) else 0.5 if a == b else float(a > b) for a, b in zip(*both, strict=True)]
             return dict(zip(theirs, map(Verdict, points), strict=True))

@@ -11,7 +11,7 @@ import numpy as np
 from omegaconf import DictConfig, OmegaConf
 
 from leandpo import checksums
-from leandpo.data.bare_prompts import with_template
+from leandpo.data.bare_prompts import is_unmarked, with_template
 from leandpo.data.prepared import Examples, prepare
 from leandpo.data.prompts import HELD_OUT, Prompt, load_prompts, read_prompts, training_ids
 from leandpo.data.records import Splits
@@ -47,7 +47,9 @@ class HeldOut:
                 folders = [run.folder, *([] if Path.cwd().is_relative_to(named.resolve()) else [named])]
                 check_loader(loader, folders, f"add +sources.{name}.loader={loader}")
             datasets.append(find_splits(name, sources, downloads, with_test=True))
-        was_trained_bare = names is None and has_earlier_rules(config.run_info)
+        own, _ = (run and kept_sides(run)) or ([], set())
+        is_plain = bool(own) and all(is_unmarked(prompt.text, policy.encoder) for prompt in own)
+        was_trained_bare = is_plain or (names is None and has_earlier_rules(config.run_info))
         return datasets if was_trained_bare else with_template(datasets, policy.encoder)
 
     def cache_dir(self, config: DictConfig) -> Path:

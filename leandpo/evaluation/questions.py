@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from leandpo.chat_template import MARK, PLACEHOLDER, QUESTION, ChatTemplate
 from leandpo.data.prompts import Prompt
+from leandpo.data.rows import Skip
 from leandpo.data.tokenization import Encoder
-from leandpo.data.values import Skip
 from leandpo.errors import UserError
 from leandpo.sampling import SAMPLE_TOKENS, sample_length
 
@@ -41,7 +41,7 @@ def encode_prompts(
     n_wanted: int,
     max_new_tokens: int | None,
     positions: int,
-    max_skipped: float = 1,
+    max_skipped: float = 0.5,
 ) -> list[TokenizedPrompt]:
     """The first prompts that can be asked. Only a given `max_new_tokens` may take a sample past the run's length."""
     questions, skipped, n_cut = list[TokenizedPrompt](), Counter[str](), 0
@@ -66,11 +66,12 @@ def encode_prompts(
         else:
             n_cut += len(tokens) < len(whole)
             questions.append(TokenizedPrompt(prompt, tokens, min(n_new, limit - len(tokens))))
-    if max_new_tokens and skipped[no_room] > len(questions):
-        raise UserError(f"max_new_tokens={max_new_tokens} does not fit after most prompts, in {limit} positions")
+    if skipped[no_room] > len(questions):
+        reply = f"max_new_tokens={max_new_tokens}" if max_new_tokens else "a reply"
+        raise UserError(f"{reply} does not fit after most prompts, in {limit} positions (see max_length)")
     for cause, count in (+skipped).items():
         if cause != no_room and count > max_skipped * (len(questions) + skipped.total()):
-            raise UserError(f"{count:,} prompts are unusable: {cause}. Mend them, or raise their source's max_skipped")
+            raise UserError(f"{count:,} prompts are unusable: {cause}. Mend or remove them")
         print(f"  {count:,} prompts are skipped: {cause}")
     if n_cut:
         print(f"  {n_cut:,} prompts are cut to the run's max_prompt_length, to leave room for a reply")

@@ -17,7 +17,7 @@ from omegaconf import DictConfig
 from leandpo import code_identity
 from leandpo.data.prompts import Prompt
 from leandpo.data.records import stable_hash
-from leandpo.data.values import optional
+from leandpo.data.rows import optional
 from leandpo.errors import UserError, did_you_mean
 from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.policies import DEVICE, Sample
@@ -38,8 +38,6 @@ class RewardFunction:
         """One call per run of equal prompts. Nothing is memoised: the function may read what its code does not show."""
         runs = groupby(zip(prompts, responses, strict=True), key=lambda pair: (pair[0], pair[0].row))
         return [score for (prompt, _), run in runs for score in self.score(prompt, [response for _, response in run])]
-
-    usable_rewards = rewards  # it reads texts of any length
 
     def score(self, prompt: Prompt, responses: list[str]) -> list[float]:
         asked, row = copy.deepcopy((optional(prompt.row, "prompt", prompt.text), prompt.row))
@@ -77,7 +75,7 @@ def reward_from(options: DictConfig, device: torch.device = DEVICE) -> Reward | 
 def rewards_by_prompt(reward: Reward, samples: Sequence[Sequence[Sample]], memo: Memo) -> list[list[Any]]:
     """None for a sample that is too long for a reward model."""
     flat = [sample for own in samples for sample in own]
-    rewards = iter(reward.usable_rewards([each.question.prompt for each in flat], [each.text for each in flat], memo))
+    rewards = iter(reward.rewards([each.question.prompt for each in flat], [each.text for each in flat], memo))
     return [list(islice(rewards, len(own))) for own in samples]
 
 

@@ -27,6 +27,7 @@ from leandpo.evaluation.policies import DEVICE
 from leandpo.evaluation.questions import around_reply
 from leandpo.evaluation.workers import Task
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG
+from leandpo.model.pythia import has_exact_keys
 from leandpo.model.weights import Source
 
 INPUTS = ("text", "pair", "chat", "as_given")
@@ -65,6 +66,8 @@ class RewardModel:
             raise UserError(f"reward_model={self.name} is not a sequence classifier, so it has no trained reward head")
         if self.dtype not in ("float32", "bfloat16"):
             raise UserError(f"reward_dtype must be float32 or bfloat16, not {self.dtype!r}")
+        if has_exact_keys(self.config, getattr(torch, self.dtype)):  # which only a policy's forward pass keeps
+            self.dtype = "float32"
         self.label = self.find_label(options.reward_label)
 
         try:
@@ -142,22 +145,13 @@ class RewardModel:
             raise UserError(f"reward_model={self.name} lacks {len(missing)} weights, such as {missing[0]}")
         return model.to(self.device).eval()
 
-    def usable_rewards(self, prompts: Sequence[Prompt], responses: Sequence[str], memo: Memo) -> list[float | None]:
+    def rewards(self, prompts: Sequence[Prompt], responses: Sequence[str], memo: Memo) -> list[float | None]:
         """None for a text that is too long: a part of it would get another reward."""
         texts = [self.texts_for(prompt, response) for prompt, response in zip(prompts, responses, strict=True)]
         fits = [len(self.encode(each)["input_ids"]) <= self.max_length for each in texts]
         task, whole = Task(type(self).score, (self,)), list(compress(texts, fits))
         rewards = iter(memo.get("Rewards", self.setting, whole, task, self.batch_size, self.tokens_hash))
         return [next(rewards) if each else None for each in fits]
-
-    def rewards(self, prompts: Sequence[Prompt], responses: Sequence[str], memo: Memo) -> list[float]:
-        """For training, which needs every one."""
-        rewards: list[Any] = self.usable_rewards(prompts, responses, memo)
-        if None in rewards:
-            shown = prompts[rewards.index(None)].followed_by("")[-60:]
-            problem = f"reward_model={self.name} reads {self.max_length:,} tokens, too few for a sample of {shown!r}"
-            raise UserError(f"{problem}: take one that reads more, or lower max_new_tokens or max_length")
-        return rewards
 
     @cached_property
     def template(self) -> ChatTemplate:

@@ -85,7 +85,7 @@ def _windows(config: PreTrainedConfig) -> list[int | None]:
     return [limits.get(kind) or None for kind in kinds if kind not in WITHOUT_ATTENTION]
 
 
-def peak_rate(device: torch.device, dtype: torch.dtype, tries: int = 3) -> float:
+def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOPs per second: the maker's figure, which papers go by, or else the best that a matrix product reaches."""
     words = f" {name_of(device).replace('-', ' ')} "
     rated = next((rate for name, rate in RATED.items() if f" {name} " in words), None)
@@ -93,13 +93,13 @@ def peak_rate(device: torch.device, dtype: torch.dtype, tries: int = 3) -> float
         # Float32 is held against TF32's rate even where that is off, or a slow run would look healthy.
         return rated * 1e12 / (2 if dtype == torch.float32 else 1)
     # For that reason too, bfloat16 is held against float32's rate on a device that only emulates it.
-    return max(_timed_peak(device, each, tries) for each in dict.fromkeys([dtype, torch.float32]))
+    return max(_timed_peak(device, each) for each in dict.fromkeys([dtype, torch.float32]))
 
 
-def _timed_peak(device: torch.device, dtype: torch.dtype, tries: int) -> float:
+def _timed_peak(device: torch.device, dtype: torch.dtype) -> float:
     """Of the product that a linear layer makes. Many cores reach their rate only on one that takes milliseconds."""
     size = timed_matrix(device)
-    while 2 * size**3 / (rate := matmul_rate(device, dtype, size, tries, (False, True))) < 0.004 and size < 4096:
+    while 2 * size**3 / (rate := matmul_rate(device, dtype, size, (False, True))) < 0.004 and size < 4096:
         size *= 2
     return rate
 
@@ -107,17 +107,15 @@ def _timed_peak(device: torch.device, dtype: torch.dtype, tries: int) -> float:
 def training_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Over a linear layer's three products. A CPU that emulates bfloat16 is 25 times as slow at one as at another."""
     forms = [(False, True), (False, False), (True, False)]
-    return harmonic_mean([matmul_rate(device, dtype, timed_matrix(device), 3, form) for form in forms])
+    return harmonic_mean([matmul_rate(device, dtype, timed_matrix(device), form) for form in forms])
 
 
 @functools.cache
-def matmul_rate(
-    device: torch.device, dtype: torch.dtype, size: int, tries: int = 3, transposed: tuple[bool, bool] = (False, False)
-) -> float:
+def matmul_rate(device: torch.device, dtype: torch.dtype, size: int, transposed: tuple = (False, False)) -> float:
     generator = torch.Generator(device)  # random, since a GPU multiplies constants faster
     matrix, seconds = torch.randn(size, size, dtype=dtype, device=device, generator=generator), []
     left, right = (matrix.T if is_transposed else matrix for is_transposed in transposed)
-    for _ in range(tries):
+    for _ in range(3):
         started = time.perf_counter()
         (left @ right)[0, 0].item()  # which waits for the device
         seconds.append(time.perf_counter() - started)

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,20 +63,23 @@ class OnlineBatches(Batches):
     def make(self, questions: list[TokenizedPrompt], update: int | None) -> list[Example]:
         """An example for each question. `update` is None in an evaluation."""
         samples = self.sample(questions, update)
-        rewards = self.score(questions, samples)
+        rewards = [[] if None in scores else scores for scores in self.score(questions, samples)]
+        if n_unscored := rewards.count([]):
+            problem = f"{n_unscored} of {len(rewards)} prompts have a sample that is too long for the reward model"
+            if not self.trainer.progress.updates and 2 * n_unscored > len(rewards):
+                raise UserError(f"{problem}: take one that reads more, or lower online.max_new_tokens or max_length")
+            self.trainer.world.say(f"{problem}, and count as ties.")
         lists = [
-            Example(
-                question.tokens, [each.tokens for each in own], columns_of(question.prompt, self.trainer.needs), scores
-            )
-            for question, own, scores in zip(questions, samples, rewards, strict=True)
+            Example(q.tokens, [each.tokens for each in own], columns_of(q.prompt, self.trainer.needs), scores)
+            for q, own, scores in zip(questions, samples, rewards, strict=True)
         ]
         logp = fmean(each.logp for own in samples for each in own)
         self.trainer.check_finite({"a sample's log-probability": logp}, "a sample's log-probability")
         metrics = {
-            "reward": fmean(map(fmean, rewards)),
+            **({"reward": fmean(map(fmean, filter(None, rewards)))} if any(rewards) else {}),
             "length": fmean(len(each.tokens) for own in samples for each in own),
             "finished": fmean(each.tokens[-1] in self.stops for own in samples for each in own),
-            "ties": fmean(min(scores) == max(scores) for scores in rewards),
+            "ties": fmean(len(set(scores)) < 2 for scores in rewards),
         }
         if self.trainer.needs.reference:
             lists = self.with_reference(lists, train=update is not None)
@@ -92,7 +96,7 @@ class OnlineBatches(Batches):
         with blaming_the_model("this model cannot be trained online, as it fails to sample"):
             return sample_together(trainer, trainer.policy, [q.tokens for q in questions], draws, online.temperature)
 
-    def score(self, questions: list[TokenizedPrompt], samples: list[list[Continuation]]) -> list[list[float]]:
+    def score(self, questions: list[TokenizedPrompt], samples: list[list[Continuation]]) -> list[list[Any]]:
         """One worker scores each prompt, and by itself, so that not even the rounding depends on the sharding."""
         tokenizer, own, failure = self.trainer.job.tokenizer, {}, None
         seconds = self.trainer.config.worker_timeout_secs / 2  # before the other workers give up
@@ -138,10 +142,10 @@ class OnlineBatches(Batches):
         """Of samples with equal rewards, the earlier counts as the better. They were drawn alike, so it is a coin."""
         example, kind = lists[place], self.trainer.needs.data
         scores = example.scores or []
+        if not scores or (min(scores) == max(scores) and not self.trainer.loss.learns_from_ties):
+            return Example(example.prompt, [])
         ranked = sorted(range(len(scores)), key=lambda index: -scores[index])
         best, worst = ranked[0], ranked[-1]
-        if scores[best] == scores[worst] and not self.trainer.loss.learns_from_ties:
-            return Example(example.prompt, [])
         if kind == "unpaired":  # by turns, so that the labels are balanced
             is_desirable, other = (place + update) % 2 == 0, lists[place - 1].responses[0]
             responses = [example.responses[best if is_desirable else worst], other]

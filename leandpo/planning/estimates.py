@@ -6,115 +6,96 @@ They take the model to be a transformer of like blocks on packed rows. Sizes are
 import math
 import os
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 
 import torch
+from omegaconf import DictConfig
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from leandpo.architecture import count_frozen, find_blocks, head_of, head_sizes, language_weights
+from leandpo.batching import is_online
 from leandpo.devices import CHUNK_TOKENS
 from leandpo.errors import UserError
+from leandpo.model.adapters import has_adapter
+from leandpo.model.assembly import has_fixed_shapes
 from leandpo.model.flops import Flops
+from leandpo.model.precision import Precision
 from leandpo.model.pythia import has_exact_keys
 from leandpo.planning.cards import Card
+from leandpo.reference import moves
+from leandpo.runtime import disk
+from leandpo.runtime.checks import Checked, trainer_class
 
 # The shares of a card's rated FLOPs and bandwidth that kernels reach, and the bytes a second to and from the host.
 FLOP_SHARE, BANDWIDTH_SHARE, HOST_RATE = 0.70, 0.85, 20e9
 FOUR_BIT_SCALES = 0.016  # bytes per weight, on every worker
 
 
-@dataclass(frozen=True)
 class Shape:
-    layers: int
-    width: int
-    query_width: int
-    key_width: int
-    mlp_width: float  # over the experts that a token is sent to
-    vocabulary: int
-    block_weights: float
-    expert_weights: float  # of those, in stacked experts
-    outer_weights: int  # the embeddings and the head
-    idle_weights: int  # such as a vision tower: stored, but never gathered or trained
-    linear_inputs: float  # the input widths of a block's linear layers, added up
-    is_gated: bool
-    layer_norms: int  # the inputs that a block's LayerNorms keep: 0 if it has RMS norms
-    flops: Flops
-    heads: int = 1
-    key_heads: int = 1
-    has_exact_keys: bool = False  # in mixed precision: see model/pythia.py
-
-    @classmethod
-    def of(cls, skeleton: PreTrainedModel) -> "Shape":
+    def __init__(self, skeleton: PreTrainedModel) -> None:
         config, blocks = skeleton.config.get_text_config(), find_blocks(skeleton, None)
         if not blocks:
             raise UserError(f"dry_run cannot estimate a {type(skeleton).__name__}, in which it finds no blocks")
         sizes = [(name, weight.numel()) for block in blocks for name, weight in block.named_parameters()]
         modules = [module for block in blocks for module in block.modules()]
-        (vocabulary, width), layers = head_of(skeleton).weight.shape, len(blocks)
-        heads, key_heads, head_size = head_sizes(config)
-        as_if_dense = Flops(2 * sum(size for _, size in sizes), 4 * heads * head_size * layers, 2 * vocabulary * width)
-        flops = Flops.of(skeleton) or as_if_dense
-        is_gated = any(part in name for name, _ in sizes for part in ("gate", ".v1", ".w3"))
-        mlp_weights = flops.per_token / 2 / layers - 2 * width * head_size * (heads + key_heads)
+        self.layers, in_blocks = len(blocks), sum(size for _, size in sizes)
+        self.vocabulary, self.width = head_of(skeleton).weight.shape
+        self.heads, self.key_heads, head_size = head_sizes(config)
+        self.query_width, self.key_width = self.heads * head_size, self.key_heads * head_size
+        as_if_dense = Flops(2 * in_blocks, 4 * self.query_width * self.layers, 2 * self.vocabulary * self.width)
+        self.flops = Flops.of(skeleton) or as_if_dense
+        self.is_gated = any(part in name for name, _ in sizes for part in ("gate", ".v1", ".w3"))
+        mlp_weights = self.flops.per_token / 2 / self.layers - 2 * self.width * (self.query_width + self.key_width)
+        self.mlp_width = max(mlp_weights, 0) / self.width / (3 if self.is_gated else 2)  # over a token's experts
+        self.block_weights = in_blocks / self.layers
+        self.expert_weights = sum(size for name, size in sizes if "experts." in name) / self.layers  # of those
+        self.outer_weights = sum(map(torch.numel, language_weights(skeleton))) - in_blocks  # embeddings and head
+        self.idle_weights = count_frozen(skeleton)  # such as a vision tower: stored, but never gathered or trained
+        self.weights = in_blocks + self.outer_weights + self.idle_weights
         inputs = [module.in_features for module in modules if isinstance(module, nn.Linear)]
         inputs += [module.nx for module in modules if isinstance(module, Conv1D)]
-        n_norms = sum(isinstance(module, nn.LayerNorm) for module in modules) // layers
-        n_language = sum(weight.numel() for weight in language_weights(skeleton))
-        return cls(
-            layers=layers,
-            width=width,
-            query_width=heads * head_size,
-            key_width=key_heads * head_size,
-            mlp_width=max(mlp_weights, 0) / width / (3 if is_gated else 2),
-            vocabulary=vocabulary,
-            block_weights=sum(size for _, size in sizes) / layers,
-            expert_weights=sum(size for name, size in sizes if "experts." in name) / layers,
-            outer_weights=n_language - sum(size for _, size in sizes),
-            idle_weights=count_frozen(skeleton),
-            linear_inputs=sum(inputs) / layers,
-            is_gated=is_gated,
-            layer_norms=min(n_norms, 1) if getattr(config, "use_parallel_residual", False) else n_norms,
-            flops=flops,
-            heads=heads,
-            key_heads=key_heads,
-            has_exact_keys=has_exact_keys(config, torch.bfloat16),
-        )
-
-    @property
-    def weights(self) -> float:
-        return self.layers * self.block_weights + self.outer_weights + self.idle_weights
+        self.linear_inputs = sum(inputs) / self.layers  # the input widths of a block's linear layers, added up
+        # The inputs that a block's LayerNorms keep: 0 if it has RMS norms.
+        n_norms = sum(isinstance(module, nn.LayerNorm) for module in modules) // self.layers
+        self.layer_norms = min(n_norms, 1) if getattr(config, "use_parallel_residual", False) else n_norms
+        self.has_exact_keys = has_exact_keys(config, torch.bfloat16)  # in mixed precision: see model/pythia.py
 
 
-@dataclass(frozen=True)
 class Setup:
     """The settings that memory and time depend on."""
 
-    dp_size: int  # with the workers that share a row
-    tp_size: int
-    is_sharded: bool
-    offloads: bool
-    recomputes: bool
-    weight_size: int  # bytes per number
-    compute_size: int
-    adapter: str
-    adapter_dropout: bool
-    n_trained: float
-    trains_head: bool
-    optimizer_copies: int
-    reference: str  # none, cached, adapter (live, on the policy's base) or model (live, a second one)
-    reference_weights: float
-    scores_twice: bool  # the loss sees the whole batch first
-    n_rounds: int  # gradient_accumulation_steps
-    max_tokens: int | None  # micro_batch_tokens
-    n_samples: int  # drawn at once in an evaluation
-    frozen_weights: tuple[float, ...] = ()  # of each model in model.frozen
-    frozen_stay: bool = False  # in memory, since no cache can hold their values
-    cp_size: int = 1
-    offloads_activations: bool = False
-    fixed_shapes: bool = False
-    on_cpu: bool = False
+    def __init__(self, config: DictConfig, checked: Checked, n_workers: int, card: Card) -> None:
+        precision, needs, skeletons = Precision.of_policy(config.model), checked.needs, checked.skeletons
+        self.tp_size = trainer_class(config).tp_size(config, n_workers)
+        self.dp_size = n_workers // self.tp_size  # with the workers that share a row
+        self.cp_size, self.is_sharded = config.trainer.get("cp_size", 1), "cpu_offload" in config.trainer
+        self.on_cpu, self.fixed_shapes = card.kind == "cpu", has_fixed_shapes(config)
+        self.offloads = config.trainer.get("cpu_offload", False) and not self.on_cpu
+        self.offloads_activations = config.get("activation_offload", False) and not self.on_cpu
+        self.recomputes = config.activation_checkpointing
+        self.n_rounds, self.max_tokens = config.gradient_accumulation_steps, config.get("micro_batch_tokens")
+        self.weight_size, self.compute_size = precision.weights.itemsize, precision.compute.itemsize  # bytes
+        self.adapter, self.adapter_dropout = config.adapter.name, config.adapter.get("dropout", 0) > 0
+        self.n_trained: float = disk.count_trained(config, skeletons[checked.policy], checked.trains_new_tokens)
+        self.trains_head = not has_adapter(config) or config.adapter.train_embeddings or checked.trains_new_tokens
+        self.optimizer_copies = disk.optimizer_copies(config)
+        self.reference = "cached" if needs.reference else "none"
+        if needs.reference and (config.live_reference or needs.vocab_term or moves(config) or is_online(config)):
+            self.reference = "adapter" if has_adapter(config) and not config.model.reference else "model"
+        self.reference_weights = skeletons[checked.reference or checked.policy].num_parameters()
+        self.frozen_weights = [skeletons[source].num_parameters() for source in checked.frozen.values()]
+        self.frozen_stay = is_online(config)  # in memory, since no cache can hold their values
+        self.scores_twice = needs.batch_columns is not None  # the loss sees the whole batch first
+        at_once = min(config.n_eval_model_samples, config.eval_batch_size, config.n_eval_examples)
+        self.n_samples = at_once if config.sample_during_eval and not needs.classifier else 0  # in an evaluation
+
+    def changed(self, **changes: object) -> "Setup":
+        other = copy(self)
+        vars(other).update(changes)
+        return other
 
     @property
     def uses_fsdp(self) -> bool:

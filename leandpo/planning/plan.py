@@ -3,7 +3,7 @@
 import heapq
 import json
 import shutil
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,16 +16,12 @@ from leandpo.architecture import cached_per_token
 from leandpo.batching import Schedule, is_online, split_evenly
 from leandpo.data.prepared import PreparedData
 from leandpo.errors import UserError
-from leandpo.model.adapters import has_adapter
-from leandpo.model.assembly import has_fixed_shapes
-from leandpo.model.precision import Precision
 from leandpo.optimizers import NEED_WHOLE_WEIGHTS
 from leandpo.planning import cards, estimates
 from leandpo.planning.cards import Card
 from leandpo.planning.estimates import Row, Setup, Shape, row_of
-from leandpo.reference import moves
 from leandpo.runtime import disk
-from leandpo.runtime.checks import Checked, trainer_class
+from leandpo.runtime.checks import Checked
 from leandpo.runtime.folders import make_folder
 from leandpo.sampling import SAMPLING_TOKENS, sample_length
 
@@ -54,7 +50,7 @@ def show_plan(config: DictConfig, checked: Checked, data: PreparedData, run_dir:
         raise UserError(f"a dry run would overwrite {run_dir / 'plan.json'}: choose another local_run_dir")
     n_workers = cards.count_planned_workers(config)
     card = cards.find_card(config, n_workers)
-    setup = setup_of(config, checked, trainer_class(config).tp_size(config, n_workers), n_workers, card)
+    setup = Setup(config, checked, n_workers, card)
     plan = Planner(config, data, checked, card).plan(setup)
     print(describe(plan, card, n_workers, run_dir or cache_dir))
     if is_online(config):
@@ -68,7 +64,7 @@ def show_plan(config: DictConfig, checked: Checked, data: PreparedData, run_dir:
 
 class Planner:
     def __init__(self, config: DictConfig, data: PreparedData, checked: Checked, card: Card) -> None:
-        self.config, self.card, self.shape = config, card, Shape.of(checked.skeletons[checked.policy])
+        self.config, self.card, self.shape = config, card, Shape(checked.skeletons[checked.policy])
         self.max_length = checked.max_length
         self.sample_length = sample_length(data.longest_response, checked.max_length)
         self.schedule = Schedule.of(config, len(data.train))
@@ -168,7 +164,7 @@ class Planner:
 
         def with_(names: list[str], max_tokens: int | None = longest) -> Setup:
             changes = {key: value for name in names for key, value in remedies[name].items()}
-            return replace(setup, max_tokens=max_tokens, **changes)
+            return setup.changed(max_tokens=max_tokens, **changes)
 
         prefixes = (list(islice(remedies, count)) for count in range(len(remedies) + 1))
         if (names := next((names for names in prefixes if self.fits(with_(names))), None)) is None:
@@ -210,41 +206,6 @@ class Planner:
         for adapter in ["lora", "qlora"][setup.adapter == "qlora" : 1 + (setup.tp_size == 1)]:
             remedies[f"adapter={adapter} model.policy_dtype=bfloat16"] = frozen | {"adapter": adapter}
         return remedies
-
-
-def setup_of(config: DictConfig, checked: Checked, tp_size: int, n_workers: int, card: Card) -> Setup:
-    precision, adapter, needs = Precision.of_policy(config.model), config.adapter, checked.needs
-    skeleton, trains_new_tokens = checked.skeletons[checked.policy], checked.trains_new_tokens
-    reference = "cached" if needs.reference else "none"
-    if needs.reference and (config.live_reference or needs.vocab_term or moves(config) or is_online(config)):
-        reference = "adapter" if has_adapter(config) and not config.model.reference else "model"
-    n_samples = min(config.n_eval_model_samples, config.eval_batch_size, config.n_eval_examples)
-    return Setup(
-        dp_size=n_workers // tp_size,
-        tp_size=tp_size,
-        is_sharded="cpu_offload" in config.trainer,
-        offloads=config.trainer.get("cpu_offload", False) and card.kind != "cpu",
-        recomputes=config.activation_checkpointing,
-        weight_size=precision.weights.itemsize,
-        compute_size=precision.compute.itemsize,
-        adapter=adapter.name,
-        adapter_dropout=adapter.get("dropout", 0) > 0,
-        n_trained=disk.count_trained(config, skeleton, trains_new_tokens),
-        trains_head=not has_adapter(config) or adapter.train_embeddings or trains_new_tokens,
-        optimizer_copies=disk.optimizer_copies(config),
-        reference=reference,
-        reference_weights=checked.skeletons[checked.reference or checked.policy].num_parameters(),
-        scores_twice=needs.batch_columns is not None,
-        n_rounds=config.gradient_accumulation_steps,
-        max_tokens=config.get("micro_batch_tokens"),
-        n_samples=n_samples * config.sample_during_eval * (not needs.classifier),
-        frozen_weights=tuple(checked.skeletons[source].num_parameters() for source in checked.frozen.values()),
-        frozen_stay=is_online(config),
-        cp_size=config.trainer.get("cp_size", 1),
-        offloads_activations=config.get("activation_offload", False) and card.kind != "cpu",
-        fixed_shapes=has_fixed_shapes(config),
-        on_cpu=card.kind == "cpu",
-    )
 
 
 def describe(plan: Plan, card: Card, n_workers: int, folder: Path) -> str:

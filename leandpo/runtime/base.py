@@ -43,10 +43,10 @@ from leandpo.parallel import gather, largest, local
 from leandpo.probe import blaming_the_model
 from leandpo.progress import progress_of
 from leandpo.reference import CachedReference, LiveReference, Reference, moves
-from leandpo.runtime import checkpoints, extra_state, opening, reference_cache
+from leandpo.runtime import checkpoints, extra_state, reference_cache
 from leandpo.runtime.checks import check_unedited
 from leandpo.runtime.export import Export
-from leandpo.runtime.job import Job, describe_workers, join_workers
+from leandpo.runtime.job import Job, describe_parameters, describe_updates, describe_workers, join_workers
 from leandpo.runtime.metrics import Log
 from leandpo.runtime.provenance import FROZEN
 from leandpo.runtime.reference_cache import ReferenceCache, fill_cache
@@ -80,9 +80,11 @@ class TrainerBase:
             raise UserError(f"online.n_samples is set, but {type(self).__name__}.make_batches gives no OnlineBatches")
         self.log = Log(job.config, job.run_dir, self.progress.log_sizes)
         self.eval_metrics: dict[str, float] = {}
-        self.flops, self.peak_rate = Flops.of(skeleton, with_head=self.needs.logps), self._peak_rate(3)
+        self.flops = Flops.of(skeleton, with_head=self.needs.logps)
+        peak = peak_rate(self.world.device, Precision.of_policy(job.config.model).compute)
+        self.peak_rate = dist.get_world_size() * peak
         self.world.say(describe_workers(job.config, self.world))
-        self.world.say(opening.describe_updates(job.config, self.batches))
+        self.world.say(describe_updates(job.config, self.batches))
 
         self.frozen_models = {name: self.load_frozen_model(name) for name in job.frozen}
         self.load_policy_and_reference()
@@ -91,14 +93,14 @@ class TrainerBase:
 
             self.reference = MovingReference(self.reference, self.weights, job.config, lambda: self.progress.updates)
         if self.world.is_main and not job.config.debug:
-            self._export = Export.of(self)
+            self._export = Export(self)
         self.optimizer = build_optimizer(job.config, self.weights.values())
         if job.checkpoint:
             self._resume(job.checkpoint)
 
     @property
     def needs(self) -> Needs:
-        return Needs.of(self.loss)
+        return Needs(self.loss)
 
     @cached_property
     def loss_optimizer(self) -> LossOptimizer:
@@ -195,7 +197,7 @@ class TrainerBase:
             gc.collect()
         self.policy, self.peft_model = self.load(job.policy, precision, trainable=True)
         self.weights = {name: weight for name, weight in self.policy.model.named_parameters() if weight.requires_grad}
-        self.world.say(opening.describe_parameters(job.config, self.policy.model, self.loss))
+        self.world.say(describe_parameters(job.config, self.policy.model, self.loss))
         if policy_serves:
             if is_live:
                 self.reference = StartAdapters(self.policy, self.weights.values())
@@ -283,15 +285,9 @@ class TrainerBase:
             passes = (2 if self.peft_model else 3) + self.reference.forward_passes
             rate = passes * self.flops.forward(batch) / seconds
             speed["tflops_per_second"] = rate / 1e12
-            if rate > self.peak_rate:  # so the machine was busy while that was timed
-                self.peak_rate = max(self.peak_rate, self._peak_rate(10))
-            if rate <= self.peak_rate:  # or else the figure is known to be wrong
+            if rate <= self.peak_rate:  # or the machine was busy while that was timed
                 speed["mfu"] = rate / self.peak_rate
         return speed
-
-    def _peak_rate(self, tries: int) -> float:
-        dtype = Precision.of_policy(self.config.model).compute
-        return dist.get_world_size() * peak_rate(self.world.device, dtype, tries)
 
     def counters(self) -> dict[str, float]:
         return {"counters/examples": self.progress.examples, "counters/updates": self.progress.updates}
@@ -339,7 +335,7 @@ class TrainerBase:
         progress.log_sizes = self.log.sizes()
         with checkpoints.writing(checkpoints.step_folder(run_dir, progress)) as folder:
             state = self.gather_state_dict()
-            exported = (self._export or Export.of(self)).write(self, state, folder) if self.world.is_main else set()
+            exported = (self._export or Export(self)).write(self, state, folder) if self.world.is_main else set()
             exported, more = gather(exported)[0], self._more_state()
             checkpoints.save_training_state(folder, self.weights, self.optimizer, self.loss, exported, more)
             extra_state.save(folder, self.get_extra_state(), self.world)

@@ -19,14 +19,16 @@ from leandpo.loss_optimizer import check_optimizer
 from leandpo.model import adapters, reward_head
 from leandpo.model.adapters import has_adapter, is_quantized
 from leandpo.model.assembly import has_fixed_shapes
-from leandpo.model.classes import check_takes_text, no_new_tokens, skeleton
 from leandpo.model.precision import Precision, check_dtypes
 from leandpo.model.weights import (
     Source,
+    check_takes_text,
     frozen_sources,
     length_of_run,
+    no_new_tokens,
     policy_source,
     reference_source,
+    skeleton,
     tokenizer_for,
     vocabulary_of,
 )
@@ -111,14 +113,14 @@ def trainer_class(config: DictConfig) -> Any:
 
 
 def check_models(config: DictConfig, n_workers: int, more_code: tuple = ()) -> Checked:
-    """`more_code` is what the run's numbers depend on besides its loss and trainer, as `Code.of` takes it."""
+    """`more_code` is what the run's numbers depend on besides its loss and trainer, as `Code` takes it."""
     loss, trainer = build_loss(config.loss), trainer_class(config)
     for name in dataset_names(config.datasets):
         if loader := dataset_options(name, config.sources).loader:
             with suppress(ImportError, ValueError):  # now, so that the run's record has its code
                 import_module(loader.rpartition(".")[0])
-    code = Code.of(type(loss), trainer, *more_code)
-    needs, policy = Needs.of(loss), policy_source(config.model)
+    code = Code(type(loss), trainer, *more_code)
+    needs, policy = Needs(loss), policy_source(config.model)
     reference = reference_source(config.model) if needs.reference else None
     if config.model.reference is not None and reference is None:
         raise UserError(f"model.reference is set, but loss={config.loss.name} uses no reference")

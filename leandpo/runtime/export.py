@@ -1,6 +1,5 @@
 """The part of a checkpoint that other tools open: the model or adapter, its tokenizer, side files and card."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,20 +15,14 @@ if TYPE_CHECKING:
     from leandpo.runtime.base import TrainerBase
 
 
-@dataclass(frozen=True)
 class Export:
     """What is the same in every checkpoint. It is read as the run starts, so that no save needs the start model."""
 
-    side_files: dict[str, bytes]
-    skipped_weights: dict[str, Tensor]  # the start model's that were never loaded
-    card: ModelCard
-
-    @classmethod
-    def of(cls, trainer: "TrainerBase") -> "Export":
-        job = trainer.job
-        skipped = {} if trainer.peft_model else loading.skipped_weights(job.policy, trainer.policy.model)
-        card = ModelCard.of(job, len(trainer.batches), trainer.needs.classifier)
-        return cls(side_files.read(job.policy, job.tokenizer), skipped, card)
+    def __init__(self, trainer: "TrainerBase") -> None:
+        job, model = trainer.job, trainer.policy.model
+        self.side_files = side_files.read(job.policy, job.tokenizer)
+        self.skipped_weights = {} if trainer.peft_model else loading.skipped_weights(job.policy, model)
+        self.card = ModelCard(job, len(trainer.batches), trainer.needs.classifier)
 
     def write(self, trainer: "TrainerBase", state: dict[str, Tensor], folder: Path) -> set[str]:
         """Returns the trained weights that a resumed run can read from it."""

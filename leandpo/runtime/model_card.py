@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +25,7 @@ from leandpo.model.weights import Source
 from leandpo.redaction import redacted, redacted_tree
 from leandpo.reference import moves
 from leandpo.runtime.checkpoints import Progress
-from leandpo.runtime.job import Job
-from leandpo.runtime.opening import describe_learning_rate
+from leandpo.runtime.job import Job, describe_learning_rate
 from leandpo.runtime.settings import settings_of, without_places
 
 FILE, TAG, HOW = "README.md", "leandpo", "## How it was made"
@@ -41,16 +39,8 @@ KINDS = {
 }
 
 
-@dataclass(frozen=True)
 class ModelCard:
-    front_matter: dict[str, Any]
-    title: str
-    facts: dict[str, str]  # as Markdown
-    settings: dict[str, Any]
-    n_updates: int
-
-    @classmethod
-    def of(cls, job: Job, n_updates: int, is_classifier: bool) -> "ModelCard":
+    def __init__(self, job: Job, n_updates: int, is_classifier: bool) -> None:
         config, loss = job.config, str(job.config.loss.get("name") or job.config.loss._target_)
         sources = {name: dataset_options(name, config.sources) for name in dataset_names(config.datasets)}
         front_matter = {
@@ -79,14 +69,11 @@ class ModelCard:
             "Libraries": ", ".join(_code(f"{name} {each}") for name, each in config.run_info.versions.items()),
             "Commit": config.run_info.git_commit and _code(config.run_info.git_commit),
         }
-        return cls(
-            {key: value for key, value in front_matter.items() if value},
-            # The default name holds only the last parts of paths, but a sweep adds its values as they were typed.
-            _code(re.sub(r"(?<==)[^,]*/", "", str(config.exp_name))),
-            {name: fact for name, fact in facts.items() if fact},
-            _settings_in_use(config),
-            n_updates,
-        )
+        self.front_matter = {key: value for key, value in front_matter.items() if value}
+        # The default name holds only the last parts of paths, but a sweep adds its values as they were typed.
+        self.title = _code(re.sub(r"(?<==)[^,]*/", "", str(config.exp_name)))
+        self.facts = {name: fact for name, fact in facts.items() if fact}  # as Markdown
+        self.settings, self.n_updates = _settings_in_use(config), n_updates
 
     def write(self, folder: Path, progress: Progress, metrics: Mapping[str, float] | None = None) -> None:
         """A checkpoint is saved before it is evaluated, so only the last is written again, with its `metrics`."""

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import import_module
 from importlib.metadata import distributions
@@ -33,31 +32,27 @@ FROZEN = "frozen model "  # before its name, among a run's fingerprints
 REWARD_FAILED = ".reward-failed-at-"  # and the examples seen: from there a run may go on with a mended function
 
 
-@dataclass(frozen=True)
 class Code:
     """Taken as a run begins, since the files may be edited while it tokenises."""
 
-    identity: dict[str, str]
-    commit: str | None
-    diff: str  # of the checkout against that commit
-    outside: dict[str, str]  # the text of a fork's modules that are not in the checkout, by their importable paths
-
-    @classmethod
-    def of(
-        cls, loss: type, trainer: type, more: dict[str, str] | None = None, more_modules: Sequence[ModuleType] = ()
-    ) -> "Code":
+    def __init__(
+        self, loss: type, trainer: type, more: dict[str, str] | None = None, more_modules: Sequence[ModuleType] = ()
+    ) -> None:
+        self.identity = identify(loss, trainer) | (more or {})
         reached = code_identity.reach(loss)
+        self.of_loss: set[str] = set()  # its statements in those outside modules
         modules = {module for module, _ in reached} | {sys.modules.get(kind.__module__) for kind in trainer.__mro__}
         packages = {module.__name__.partition(".")[0] for module in [*modules, *more_modules] if module} - {"leandpo"}
-        outside = {}
+        self.outside = {}  # the text of a fork's modules that are not in the checkout, by their importable paths
         for module in [each for name, each in list(sys.modules.items()) if name.partition(".")[0] in packages and each]:
             file = Path(getattr(module, "__file__", None) or "").resolve()
             if file.suffix == ".py" and not (code_identity.is_library(module) or file.is_relative_to(ROOT.resolve())):
                 depth = module.__name__.count(".") + 1 + (file.name == "__init__.py")
+                self.of_loss.update(*(texts for (owner, _), texts in reached.items() if owner is module))
                 with suppress(OSError):
-                    outside[str(Path(*file.parts[-depth:]))] = file.read_text(encoding="utf-8", errors="replace")
-        commit = git("rev-parse", "HEAD").strip() or None
-        return cls(identify(loss, trainer) | (more or {}), commit, uncommitted_changes() if commit else "", outside)
+                    self.outside[str(Path(*file.parts[-depth:]))] = file.read_text(encoding="utf-8", errors="replace")
+        self.commit = git("rev-parse", "HEAD").strip() or None
+        self.diff = uncommitted_changes() if self.commit else ""
 
 
 def identify(loss: type, trainer: type) -> dict[str, str]:
@@ -186,7 +181,10 @@ def edited_code(info: DictConfig, code: Code, examples: float) -> list[str] | No
 def check_same_code(info: DictConfig, code: Code, examples: int, run_dir: Path) -> None:
     if (edited := edited_code(info, code, examples)) is None:
         print(f"{run_dir} began under another release. CHANGELOG.md says which runs to repeat.")
-    elif edited and not (edited == ["reward function"] and (run_dir / f"{REWARD_FAILED}{examples}").exists()):
+        # Our part of the loss may have changed. A fork's part is known from the run's copy of it.
+        stored = [code_identity.statements_in(file.read_text()) for file in run_dir.glob(f"{OUTSIDE}*/**/*.py")]
+        edited = ["loss"] if stored and code.of_loss.difference(*stored) else []
+    if edited and not (edited == ["reward function"] and (run_dir / f"{REWARD_FAILED}{examples}").exists()):
         raise UserError(
             f"the code of the {' and the '.join(edited)} changed since {run_dir} was trained, and a folder is one "
             "experiment. Undo the edit, or choose a new local_run_dir"

@@ -38,6 +38,7 @@ from leandpo.parallel import gather, gather_by_example
 from leandpo.runtime.job import Job
 from leandpo.runtime.provenance import forks_modules
 from leandpo.runtime.settings import settings_of
+from leandpo.runtime.unread_keys import added_keys, declared_keys
 
 if TYPE_CHECKING:
     from leandpo.runtime.base import TrainerBase
@@ -69,7 +70,8 @@ def folder_for(job: Job, scorer: Scorer, rounds_weights: bool, trainer: type, ki
     exact_keys = ["exact keys"] if has_exact_keys(scorer.model.config, scorer.compute_dtype) else []
     # A fork's trainer may change the model, by less than a sample could tell from rounding.
     modules = forks_modules(trainer) if rounding_of(scorer) == ROUNDED else []
-    options = sorted(item for item in settings_of(job.config).items() if item[0].startswith("trainer."))
+    settings = settings_of(job.config)
+    options = [(key, settings[key]) for key in added_keys(settings, declared_keys("config"))]
     fork = [trainer.__name__, code_identity.of_modules(modules), options] if modules else []
     return cache_folder(job.cache_dir, weights, adapter, precision, *tf32, *own_adapter, *exact_keys, *fork)
 

@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
@@ -23,15 +22,18 @@ from leandpo.runtime.settings import resolve
 from leandpo.runtime.signals import STOPPED, running
 
 
-@dataclass(frozen=True)
 class Member:
-    run: Callable[[DictConfig], None]
-    config: DictConfig
-    name: str
-    command: list[str]  # that makes this run alone
-    sweep_command: list[str] | None  # if that resumes it, as it does once it names a folder
-    hydra_state: Any
-    environment: dict[str, str]
+    """Made while Hydra is at this run."""
+
+    def __init__(self, run: Callable[[DictConfig], None], config: DictConfig) -> None:
+        script, *arguments = command.typed
+        flags = [each for each in arguments if not command.is_override(each) and each not in ("-m", "--multirun")]
+        self.command = [script, *flags, *HydraConfig.get().overrides.task]  # that makes this run alone
+        folder = cast(dict, OmegaConf.to_container(config))["local_run_dir"]
+        self.sweep_command = None if folder is None or "${now:" in str(folder) else command.typed  # if that resumes it
+        resolve(config)  # here, where the resolvers are registered
+        self.run, self.config, self.name = run, config, swept_values()
+        self.hydra_state, self.environment = HydraConfig.instance().cfg, dict(os.environ)
 
     def start(self) -> None:
         setup_globals()
@@ -63,13 +65,7 @@ def swept_values() -> str:
 def run_or_queue(run: Callable[[DictConfig], None], config: DictConfig) -> None:
     if not (is_sweep() and HydraConfig.get().launcher._target_.endswith(".BasicLauncher")):  # another has its own queue
         return run(config)
-    script, *arguments = command.typed
-    flags = [each for each in arguments if not command.is_override(each) and each not in ("-m", "--multirun")]
-    alone = [script, *flags, *HydraConfig.get().overrides.task]
-    folder = cast(dict, OmegaConf.to_container(config))["local_run_dir"]
-    whole = None if folder is None or "${now:" in str(folder) else command.typed
-    resolve(config)  # here, where the resolvers are registered
-    queue.append(Member(run, config, swept_values(), alone, whole, HydraConfig.instance().cfg, dict(os.environ)))
+    queue.append(Member(run, config))
 
 
 def run_queued() -> None:

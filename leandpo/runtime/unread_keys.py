@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,12 @@ CHECKED_WHERE_USED = (
 )
 # What transformers, TRL and others call our keys.
 OTHER_NAMES = {
-    "lr": "learning_rate",
+    "lr": "learning_rate lr",
+    "exp_name": "name run_name",
     "warmup_steps": "warmup_ratio warmup num_warmup_steps",
     "lr_schedule": "lr_scheduler_type lr_scheduler scheduler",
     "n_epochs": "num_train_epochs num_epochs epochs max_epochs",
-    "n_examples": "max_steps max_samples",
+    "n_examples": "max_steps max_samples train_steps num_train_steps",
     "batch_size": "per_device_train_batch_size train_batch_size global_batch_size micro_batch_size",
     "max_length": "max_seq_length max_seq_len max_len cutoff_len sequence_len max_completion_length",
     "optimizer": "optim",
@@ -37,8 +39,10 @@ OTHER_NAMES = {
     "model.fsdp_policy_mp": "bf16 fp16 dtype torch_dtype mixed_precision",
     "model.name_or_path": "model_name_or_path",
     "online.n_samples": "num_generations",
-    **{f"adapter.{name}": f"lora_{name}" for name in ("r", "alpha", "dropout", "target_modules")},
+    "adapter.r": "lora_r lora_rank",
+    **{f"adapter.{name}": f"lora_{name}" for name in ("alpha", "dropout", "target_modules")},
 }
+READING = r"""(?:\.|[]"'), ]*(?:\[|\.get\(|, )["'])"""  # a key from a config: as an attribute, or by its name
 GROUPS = ("model", "loss", "trainer", "adapter")
 
 
@@ -57,24 +61,28 @@ def choices_with(key: str) -> list[str]:
     return [f"{group}={file.stem}" for file in files if name in flatten(OmegaConf.to_container(OmegaConf.load(file)))]
 
 
+def added_keys(keys: Iterable[str], declared: set[str]) -> list[str]:
+    return sorted(key for key in keys if not key.startswith(CHECKED_WHERE_USED) and key not in declared)
+
+
 def check_added_keys(config: DictConfig, config_name: str) -> None:
     """Before the config is resolved, while it shows which keys other keys use."""
     own: Any = OmegaConf.to_container(config)
     declared = declared_keys(config_name)
-    added = [key for key in flatten(own) if not key.startswith(CHECKED_WHERE_USED) and key not in declared]
     # Of a new group of keys, code may name only the group.
-    new = {_first_new_part(key, declared) for key in added} - {None}
+    new = {_first_new_part(key, declared) for key in added_keys(flatten(own), declared)} - {None}
     if not new:
         return
     for group in ("loss", "trainer"):
         with suppress(UserError):
             import_target(group, str(own.get(group, {}).get("_target_")))
-    text = _own_code() + re.sub(r"\$\{", "config.", str(own))
+    text = _own_code() * ("trainer" in own) + re.sub(r"\$\{", "config.", str(own))
     for key in sorted(map(str, new)):
-        path = r"\W{1,4}(?:get\W{1,4})?".join(map(re.escape, key.split(".")))
-        if not re.search(rf"\b(?:config|cfg|options)\W{{1,4}}(?:get\W{{1,4}})?{path}\b", text):
+        path = "".join(READING + re.escape(part) for part in key.split("."))
+        if not re.search(rf"\b(?:config|cfg){path}\b", text):
             known = declared - {each for each in declared if each.startswith("loss.") and each not in flatten(own)}
-            ours = [each for each in known | {*GROUPS} if key.split(".")[-1] in OTHER_NAMES.get(each, "").split()]
+            name = key.split(".")[-1].lower().replace("-", "_")
+            ours = [each for each in known | {*GROUPS} if name in OTHER_NAMES.get(each, "").split()]
             hint = f" Did you mean {ours[0]}?" if ours else did_you_mean(key, known)
             is_forks = key.startswith("trainer.") and not BUILT_IN_TRAINER.fullmatch(own["trainer"]["_target_"])
             if hint and not (is_forks or _has_checkpoints(config)):
