@@ -13,10 +13,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from leandpo.data.bare_prompts import with_template
 from leandpo.data.extras import Extras
+from leandpo.data.hold_out import read_side
 from leandpo.data.layouts import Record
 from leandpo.data.messages import ASSISTANT, transcript
 from leandpo.data.prepared import PreparedData, prepare
-from leandpo.data.prompts import read_side, training_ids
+from leandpo.data.prompts import training_ids
 from leandpo.data.records import Report, pool_scores, select
 from leandpo.data.splits import dataset_names, find_splits
 from leandpo.data.tokenization import Encoder, Tokenizer

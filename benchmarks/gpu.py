@@ -26,9 +26,10 @@ from leandpo.batching import n_tokens
 from leandpo.devices import count_gpus, name_of
 from leandpo.errors import UserError
 from leandpo.examples import Example
+from leandpo.model.classes import skeleton
 from leandpo.model.flops import Flops, peak_rate
 from leandpo.model.precision import Precision
-from leandpo.model.weights import Source, skeleton
+from leandpo.model.weights import Source
 from leandpo.runtime.checks import check_config
 
 # The mean length in each sixteenth of HH's prompts and responses: Pythia's tokens, cut to a max_length of 512.

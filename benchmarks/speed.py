@@ -49,8 +49,9 @@ from benchmarks.workloads import (
 from leandpo.devices import peak_memory
 from leandpo.errors import UserError
 from leandpo.examples import Example
+from leandpo.model.classes import skeleton
 from leandpo.model.flops import Flops, matmul_rate
-from leandpo.model.weights import Source, skeleton
+from leandpo.model.weights import Source
 
 PARTS = ("body", "wide", "again", "utilisation", "pretrained", "long", "lists", "bf16", "techniques", "scale", "memory")
 TRL, TRL_TUNED = "TRL, defaults", "TRL, tuned (no checkpointing, reference precomputed)"

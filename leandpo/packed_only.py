@@ -7,38 +7,30 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from leandpo import probe
 from leandpo.architecture import body_name, head_sizes
 from leandpo.attention import Unpackable
 from leandpo.devices import without_tf32
 from leandpo.errors import UserError
 from leandpo.logprobs import Scorer
 from leandpo.packing import packed_row, padded_rows
-from leandpo.probe import (
-    agree,
-    explained,
-    kernel_noise,
-    needs_packed_rows,
-    probe_examples,
-    watched_attention,
-    why_never_packed,
-)
 
 
 @torch.no_grad()
 def check_packs(skeleton: PreTrainedModel, max_length: int, setting: str) -> set[int]:
     """Refuse what shows without weights, and leave the rest to the probe. Returns its layers' numbers of heads."""
-    if reason := why_never_packed(skeleton, max_length):
-        raise needs_packed_rows(setting, skeleton, reason)
-    body, examples = skeleton.get_submodule(body_name(skeleton)), probe_examples(skeleton)
+    if reason := probe.why_never_packed(skeleton, max_length):
+        raise probe.needs_packed_rows(setting, skeleton, reason)
+    body, examples = skeleton.get_submodule(body_name(skeleton)), probe.probe_examples(skeleton)
     inputs: dict[str, Any] = packed_row(examples, skeleton.device).inputs
     try:
-        with watched_attention(skeleton) as heads:
+        with probe.watched_attention(skeleton) as heads:
             body(**inputs, use_cache=False)
         return set(heads)
     except Exception as error:
         failure = error
     if isinstance(failure, Unpackable) or _runs_plainly(body, inputs["input_ids"]):
-        raise needs_packed_rows(setting, skeleton, explained(failure))
+        raise probe.needs_packed_rows(setting, skeleton, probe.explained(failure))
     return {head_sizes(skeleton.config)[0], *heads}
 
 
@@ -66,10 +58,10 @@ class PackedOnlyScorer(Scorer):
         """A model that packs then tries this route too, with the device's own kernels and collectives."""
         if reason := super().probe(max_length):
             return reason
-        examples = probe_examples(self.model)
+        examples = probe.probe_examples(self.model)
         plain = self._plain_logits(padded_rows(examples, self.device))[:]
-        noise = kernel_noise(self, examples, plain)
+        noise = probe.kernel_noise(self, examples, plain)
         self.use_packed_rows()
-        if not agree(self.logits(examples)[0][: len(plain)], plain, self.compute_dtype, share=0.8, noise=noise):
+        if not probe.agree(self.logits(examples)[0][: len(plain)], plain, self.compute_dtype, share=0.8, noise=noise):
             raise UserError(f"with {self.packed_only_for}, the logits of {type(self.model).__name__} are not its own")
         return None

@@ -15,9 +15,10 @@ from leandpo.architecture import find_blocks
 from leandpo.batching import Schedule, n_tokens, split_batch
 from leandpo.examples import Example
 from leandpo.logprobs import Scorer
+from leandpo.model.classes import skeleton
 from leandpo.model.flops import Flops
 from leandpo.model.loading import load_model, recompute_in_backward
-from leandpo.model.weights import Source, skeleton
+from leandpo.model.weights import Source
 from leandpo.packing import by_response
 
 CANNOT_BE_PACKED = ["bloom", "lfm2", "gpt_oss"]  # ALiBi, convolutions, attention sinks

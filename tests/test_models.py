@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Gene
 import trainers
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
-from leandpo.model import loading, side_files, tensor_parallel, weights as model_weights
+from leandpo.model import classes, loading, side_files, tensor_parallel
 from leandpo.model.weights import Source
 from merge import merge
 from sweeps import architectures, tiny_models

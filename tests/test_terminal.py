@@ -21,7 +21,7 @@ from leandpo.errors import UserError
 from leandpo.evaluation.memo import Memo
 from leandpo.examples import Example
 from leandpo.model import flops
-from leandpo.model.weights import skeleton
+from leandpo.model.classes import skeleton
 from leandpo.optimizers import count_warmup, learning_rate
 from leandpo.runtime import base, console
 from leandpo.runtime.checks import check_config

@@ -12,8 +12,9 @@ from leandpo.data.conversations import CHAT_COLUMNS, Record, as_chat, repeats_it
 from leandpo.data.layouts import PROMPTS, RESPONSES, find_layout, known_columns
 from leandpo.data.messages import Text, text
 from leandpo.data.records import Report, Split, Splits, named_rows, read_records
-from leandpo.data.rows import Place, Row, Skip, optional, plain_name
+from leandpo.data.rows import Place, Row, plain_name
 from leandpo.data.tokenization import Encoder
+from leandpo.data.values import Skip, optional
 from leandpo.errors import UserError
 
 ROWS_JUDGED = 2000

@@ -6,7 +6,8 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
-from leandpo.data.rows import Row, from_json, number, optional, plain_name
+from leandpo.data.rows import Row, plain_name
+from leandpo.data.values import from_json, number, optional
 
 
 class Field(NamedTuple):

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from leandpo.data import messages
 from leandpo.data.messages import ASSISTANT, SPEAKER, Message, Text, as_turns, is_blank, message, text, tool, words
-from leandpo.data.rows import TEMPLATE_ARGUMENTS, Row, Skip, optional, structured
+from leandpo.data.rows import TEMPLATE_ARGUMENTS, Row
+from leandpo.data.values import Skip, from_json, optional, structured
 from leandpo.errors import UserError
 
 OTHERS_TURN = "a turn that is not the assistant's would be scored"
@@ -86,8 +88,8 @@ def as_chat(base: Record) -> Record:
     return replace(base, prompt=chat.prompt, responses=chat.responses)
 
 
-def turns_in(transcript: str) -> list[Message]:
-    _, *parts = SPEAKER.split(transcript)
+def turns_in(dialogue: str) -> list[Message]:
+    _, *parts = SPEAKER.split(dialogue)
     return [message({"from": role, "value": said}) for role, said in zip(parts[::2], parts[1::2], strict=True)]
 
 
@@ -183,6 +185,22 @@ def may_hold_the_prompt(row: Row, column: str, texts: list[str], begin_alike: bo
     if not begin_alike:
         return bool(unread)
     return column != "system" and any(PHRASE.search(said) and said not in texts[0] for said in unread)
+
+
+def is_read(value: Any, base: Record, is_prompt: bool) -> bool:
+    """Whether a record has the words of a column. Or the column has the user's, in a format of its own."""
+    if is_prompt and (not isinstance(value, str) or value == base.prompt):
+        return True
+    if isinstance(value := value if is_prompt else from_json(value), str):
+        texts = [value]
+    else:  # passages or turns. The last of several turns may be another answer, and a single word is a role
+        is_chat = isinstance(value, list) and len(value) > 1 and isinstance(value[-1], dict)
+        texts = list(filter(PHRASE.search, texts_in(value[:-1] if is_chat else value)))
+    questions = [turn["content"] for turn in as_turns(base.prompt, "") if turn["role"] == "user"]
+    whole = "".join(map(messages.transcript, [base.prompt, *base.responses[:1]]))
+    whole, *questions = ("".join(each.split()) for each in (whole, *questions))
+    unread = [asked for each in texts if (asked := "".join(each.split())) not in whole]
+    return all(any(question in asked for question in questions) for asked in unread)
 
 
 def texts_in(value: Any) -> Iterator[str]:

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any
 
 from leandpo.chat_template import MARK, Message, TemplateFailure
-from leandpo.data.rows import Skip
+from leandpo.data.values import Skip
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
 TAG = re.compile(r"<[^<>\s]+>")  # such as <think>, which a template may move, or a sample's stop token

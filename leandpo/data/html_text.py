@@ -4,7 +4,7 @@ from typing import Any
 
 from bs4 import BeautifulSoup, CData, NavigableString, Tag
 
-from leandpo.data.rows import Skip
+from leandpo.data.values import Skip
 
 MAX_TAGS = 20_000  # the parser's time can grow as their square
 BLOCKS = {"p", "pre", "li", "br", "tr", "blockquote", "h1", "h2", "h3", "h4"}

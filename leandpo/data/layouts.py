@@ -8,32 +8,11 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from leandpo.data.conversations import (
-    CHAT_COLUMNS,
-    PHRASE,
-    Record,
-    as_chat,
-    history,
-    record,
-    split_conversations,
-    texts_in,
-)
+from leandpo.data.conversations import CHAT_COLUMNS, Record, as_chat, history, is_read, record, split_conversations
 from leandpo.data.html_text import html_to_text
 from leandpo.data.messages import ASSISTANT, Message, Text, as_turns, text, transcript, words
-from leandpo.data.rows import (
-    TEMPLATE_ARGUMENTS,
-    Filtered,
-    Row,
-    Skip,
-    arguments,
-    flag,
-    from_json,
-    number,
-    optional,
-    required,
-    structured,
-    word,
-)
+from leandpo.data.rows import TEMPLATE_ARGUMENTS, Row
+from leandpo.data.values import Filtered, Skip, arguments, flag, from_json, number, optional, required, structured, word
 from leandpo.errors import UserError
 
 MAX_RESPONSES = 1000  # their pairs grow as the square
@@ -339,19 +318,3 @@ def prompt_column(columns: Collection[str]) -> str | None:
     layout, wanted = next(entry for entry in LAYOUTS if match(entry[1], columns))
     others = [name for name in PROMPTS if name in columns and name not in match(wanted, columns)]
     return "question" if layout is stack_exchange else None if layout in (plain_text, shp) else next(iter(others), None)
-
-
-def is_read(value: Any, base: Record, is_prompt: bool) -> bool:
-    """Whether a record has the words of a column. Or the column has the user's, in a format of its own."""
-    if is_prompt and (not isinstance(value, str) or value == base.prompt):
-        return True
-    if isinstance(value := value if is_prompt else from_json(value), str):
-        texts = [value]
-    else:  # passages or turns. The last of several turns may be another answer, and a single word is a role
-        is_chat = isinstance(value, list) and len(value) > 1 and isinstance(value[-1], dict)
-        texts = list(filter(PHRASE.search, texts_in(value[:-1] if is_chat else value)))
-    questions = [turn["content"] for turn in as_turns(base.prompt, "") if turn["role"] == "user"]
-    whole = transcript(base.prompt) + "".join(map(transcript, base.responses[:1]))
-    whole, *questions = ("".join(each.split()) for each in (whole, *questions))
-    unread = [asked for each in texts if (asked := "".join(each.split())) not in whole]
-    return all(any(question in asked for question in questions) for asked in unread)

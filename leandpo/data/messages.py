@@ -4,7 +4,8 @@ import json
 import re
 from typing import Any
 
-from leandpo.data.rows import MEDIA, Row, check_no_media, from_json, required, structured
+from leandpo.data.rows import Row
+from leandpo.data.values import MEDIA, check_no_media, from_json, required, structured
 from leandpo.errors import UserError
 
 Message = dict[str, Any]

@@ -26,32 +26,15 @@ from leandpo import checksums
 from leandpo.data.conversations import Record, repeats_its_prompt
 from leandpo.data.dropped_text import check_replies
 from leandpo.data.extras import NO_EXTRAS, Details, Extras, packed, unpacked, without_unscored_end
+from leandpo.data.hold_out import IN_TRAINING, HoldOut, prompt_hash, shuffled
 from leandpo.data.messages import as_turns
-from leandpo.data.prompts import (
-    IN_TRAINING,
-    HoldOut,
-    Prompt,
-    add_prompts,
-    in_order,
-    prompt_hash,
-    save_prompts,
-    shuffled,
-)
-from leandpo.data.records import (
-    ALONE,
-    ONE_RESPONSE_HINT,
-    Records,
-    Report,
-    Split,
-    pool_scores,
-    read_records,
-    select,
-    stable_hash,
-)
-from leandpo.data.rows import Place, Skip, TooLong
+from leandpo.data.prompts import Prompt, add_prompts, in_order, save_prompts
+from leandpo.data.records import Records, Report, Split, pool_scores, read_records, select, stable_hash
+from leandpo.data.rows import Place
 from leandpo.data.token_columns import describe_responses
 from leandpo.data.tokenization import Encoder, Tokenizer
 from leandpo.data.turns import from_first_reply
+from leandpo.data.values import Skip, TooLong
 from leandpo.errors import UserError
 from leandpo.examples import DataKind, Example
 from leandpo.files import atomically, read_json, writing_to
@@ -244,9 +227,7 @@ def build(
             note_all(evaluated, ~is_held, IN_TRAINING)
             report += describe(evaluated.report, f"{is_held.sum():,} examples held out")
         if not len(train_tables[-1]):
-            reasons = "; ".join(train.report.notes()) or "all are held out"
-            hint = ONE_RESPONSE_HINT if ALONE in reasons else ""
-            raise UserError(f"{train.report.name}: no usable training example. {reasons}{hint}")
+            raise train.report.nothing_usable()
         for part in parts[index]:
             part.report.check(datasets[index][0].source.max_skipped)
 

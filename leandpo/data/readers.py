@@ -18,7 +18,8 @@ from typing import IO, Any, NamedTuple
 import pyarrow
 import pyarrow.parquet
 
-from leandpo.data.rows import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Place, Row, bounded_lines, from_json, plain_name
+from leandpo.data.rows import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Place, Row, bounded_lines, plain_name
+from leandpo.data.values import from_json
 from leandpo.errors import UserError, printable
 
 DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|arrow)(\.gz)?$", re.IGNORECASE)

@@ -16,22 +16,9 @@ from leandpo.data.extras import NO_EXTRAS, Extras
 from leandpo.data.layouts import MAX_RESPONSES, TOO_MANY, find_layout, prompt_column, response_columns, scored
 from leandpo.data.messages import is_blank
 from leandpo.data.readers import ABOVE_HEADER, HEADER_HINT, UNNAMED
-from leandpo.data.rows import (
-    MAX_ROW_CHARS,
-    TOO_LARGE,
-    Filtered,
-    Place,
-    Row,
-    Skip,
-    TooLong,
-    check_depth,
-    check_no_media,
-    number,
-    plain_name,
-    structured,
-    word,
-)
+from leandpo.data.rows import MAX_ROW_CHARS, TOO_LARGE, Place, Row, check_depth, plain_name
 from leandpo.data.token_columns import columns_for, read_token_columns
+from leandpo.data.values import Filtered, Skip, TooLong, check_no_media, number, structured, word
 from leandpo.errors import UserError, printable
 from leandpo.examples import DataKind
 
@@ -111,6 +98,10 @@ class Report:
                     f"{self.name}: {len(causes):,} of {self.n_rows:,} rows are unusable, which is over {share:.0%}. "
                     f"{count:,} of them, such as {first}: {cause}. Mend them, or raise max_skipped. {OPTIONS_HINT}"
                 )
+
+    def nothing_usable(self) -> UserError:
+        reasons = "; ".join(self.notes()) or "all are held out"
+        return UserError(f"{self.name}: no usable training example. {reasons}{ONE_RESPONSE_HINT * (ALONE in reasons)}")
 
     def notes(self) -> list[str]:
         lines = []

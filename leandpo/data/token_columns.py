@@ -8,9 +8,10 @@ from typing import Any
 from leandpo.data.conversations import Record
 from leandpo.data.extras import Details, Extras
 from leandpo.data.messages import Text
-from leandpo.data.rows import Row, Skip, from_json, number, plain_name, required, structured
+from leandpo.data.rows import Row, plain_name
 from leandpo.data.tokenization import Encoder
 from leandpo.data.turns import turns_of_tokens
+from leandpo.data.values import Skip, from_json, number, required, structured
 from leandpo.errors import UserError
 from leandpo.examples import NOT_SCORED
 

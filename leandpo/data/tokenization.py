@@ -19,7 +19,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from leandpo.chat_template import NOT_ARGUMENTS, PLACEHOLDER, ChatTemplate, TemplateFailure, save_arguments, saved_in
 from leandpo.data import dropped_text
 from leandpo.data.messages import USUAL_ROLES, Message, Text
-from leandpo.data.rows import Skip, TooLong
+from leandpo.data.values import Skip, TooLong
 from leandpo.errors import UserError, whole_number
 from leandpo.stop_tokens import (
     adopt_stop_tokens,

@@ -9,8 +9,8 @@ from os.path import commonprefix
 from leandpo.chat_template import MARK
 from leandpo.data.conversations import Record
 from leandpo.data.messages import ASSISTANT, SPEAKER, Message, Text
-from leandpo.data.rows import Skip
 from leandpo.data.tokenization import Encoder
+from leandpo.data.values import Skip
 from leandpo.examples import NOT_SCORED
 
 Range = tuple[int, int]  # of characters, without the last

@@ -9,21 +9,8 @@ from typing import Any
 
 from leandpo.data.records import stable_hash
 from leandpo.errors import UserError
-from leandpo.evaluation.curves import (
-    EVALUATED,
-    FINISHED,
-    JUDGED,
-    Curve,
-    Points,
-    Row,
-    average,
-    current_rows,
-    measured_alike,
-    read_curves,
-    results_at,
-    say,
-    win_rates,
-)
+from leandpo.evaluation.comparable import current_rows, measured_alike, results_at, say
+from leandpo.evaluation.curves import EVALUATED, FINISHED, JUDGED, Curve, Points, Row, average, read_curves, win_rates
 from leandpo.evaluation.intervals import Estimate
 from leandpo.evaluation.runs import Run, read_lines
 from leandpo.runtime.checkpoints import read_progress

@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from leandpo.chat_template import MARK, PLACEHOLDER, QUESTION, ChatTemplate
 from leandpo.data.prompts import Prompt
-from leandpo.data.rows import Skip
 from leandpo.data.tokenization import Encoder
+from leandpo.data.values import Skip
 from leandpo.errors import UserError
 from leandpo.sampling import SAMPLE_TOKENS, sample_length
 

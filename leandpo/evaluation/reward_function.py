@@ -17,7 +17,7 @@ from omegaconf import DictConfig
 from leandpo import code_identity
 from leandpo.data.prompts import Prompt
 from leandpo.data.records import stable_hash
-from leandpo.data.rows import optional
+from leandpo.data.values import optional
 from leandpo.errors import UserError, did_you_mean
 from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.policies import DEVICE, Sample

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from leandpo.errors import UserError, printable
-from leandpo.evaluation.curves import EVALUATED, FINISHED, JUDGED, say
+from leandpo.evaluation.comparable import say
+from leandpo.evaluation.curves import EVALUATED, FINISHED, JUDGED
 from leandpo.evaluation.groups import Group
 from leandpo.evaluation.intervals import difference, with_margin
 

@@ -7,13 +7,8 @@ from weakref import WeakSet
 import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
-from torch.distributed.fsdp import (
-    CPUOffloadPolicy,
-    FSDPModule,
-    MixedPrecisionPolicy,
-    OffloadPolicy,
-    register_fsdp_forward_method,
-)
+from torch.distributed import fsdp
+from torch.distributed.fsdp import FSDPModule
 
 from leandpo import devices
 from leandpo.architecture import cached_per_token
@@ -32,7 +27,7 @@ def shard(scorer: Scorer, unit: nn.Module, world: World, offload: bool) -> None:
             _shard(part, None, world, offload)
     _shard(unit, None if scorer.compute_dtype == torch.float32 else scorer.compute_dtype, world, offload)
     for name in _other_forward_methods(scorer, unit):
-        register_fsdp_forward_method(unit, name)
+        fsdp.register_fsdp_forward_method(unit, name)
 
 
 def _shard(unit: nn.Module, rounded_to: torch.dtype | None, world: World, offload: bool) -> None:
@@ -41,8 +36,8 @@ def _shard(unit: nn.Module, rounded_to: torch.dtype | None, world: World, offloa
         unit,
         mesh=world.mesh["dp"],
         reshard_after_forward=True,  # the root too: left gathered, it would go stale when its shards are replaced
-        mp_policy=MixedPrecisionPolicy(rounded_to, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        offload_policy=CPUOffloadPolicy(pin_memory=can_pin) if offload else OffloadPolicy(),
+        mp_policy=fsdp.MixedPrecisionPolicy(rounded_to, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        offload_policy=fsdp.CPUOffloadPolicy(pin_memory=can_pin) if offload else fsdp.OffloadPolicy(),
     )
     # A sum, as the losses are already divided by the batch size. But workers that share a row each have its whole loss.
     sharded.set_gradient_divide_factor(float(world.cp_size))

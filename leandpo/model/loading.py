@@ -23,7 +23,8 @@ from transformers.initialization import no_init_weights
 from leandpo.architecture import language_weights
 from leandpo.devices import without_tf32
 from leandpo.errors import UserError
-from leandpo.model.weights import Source, auto_class, no_new_tokens, skeleton
+from leandpo.model.classes import auto_class, no_new_tokens, skeleton
+from leandpo.model.weights import Source
 
 # Causal masks and rotary frequencies, which transformers once saved with the weights and now computes.
 OBSOLETE_BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|\.embed_positions$")

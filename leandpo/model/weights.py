@@ -1,39 +1,26 @@
-"""A model's name to its files, class and tokenizer. Nothing here loads weights, so mistakes are found at once."""
+"""Where a model's weights and tokenizer come from. Nothing here loads weights, so mistakes are found at once."""
 
-import copy
 import hashlib
-import inspect
 import os
 import pickle
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
 from omegaconf import DictConfig
 from safetensors import SafetensorError, safe_open
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-)
+from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from leandpo import checksums
-from leandpo.architecture import body_name, length_limit
+from leandpo.architecture import length_limit
 from leandpo.data.tokenization import Tokenizer, load_tokenizer
 from leandpo.errors import UserError, whole_number
 from leandpo.files import read_json
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG, BESIDE_THE_MODEL, CHECKPOINT_INFO, AdapterBase, check_whole
+from leandpo.model.classes import names_fit, text_only_class
 from leandpo.stop_tokens import adopt_stop_tokens
 
 PEFT_PREFIX = "base_model.model."  # of the names in peft's files
@@ -261,61 +248,3 @@ def vocabulary_of(source: Source) -> dict[str, int] | None:
     if not has_tokenizer(source.base):
         return None
     return load_tokenizer(source.base, trust_remote_code=source.trust_remote_code).get_vocab()
-
-
-def text_only_class(config: PreTrainedConfig) -> str | None:
-    """Some vision-language models have a second class, which leaves out all but the language layers."""
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-    return causal if MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type, causal) != causal else None
-
-
-def auto_class(config: PreTrainedConfig) -> Any:
-    own_code = getattr(config, "auto_map", {})
-    if AutoModelForImageTextToText.__name__ in own_code:
-        return AutoModelForImageTextToText
-    is_text_only = text_only_class(config) in (config.architectures or [])
-    is_wrapper = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not is_text_only
-    is_wrapper &= AutoModelForCausalLM.__name__ not in own_code
-    return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
-
-
-def skeleton(config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    """The architecture without any weights."""
-    try:
-        with torch.device("meta"):
-            config = copy.deepcopy(config)
-            return auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
-    except (ValueError, ImportError) as error:
-        reason = str(error).strip().splitlines()[0]
-        if reason.startswith("Unrecognized configuration class"):
-            reason = f"transformers opens its type, {config.model_type}, neither as that nor as a vision-language model"
-        raise UserError(f"cannot build {config.name_or_path} as a causal LM: {reason}") from None
-
-
-def names_fit(config: PreTrainedConfig, trust_remote_code: bool, names: Collection[str]) -> bool:
-    """Whether any of these weights, or of their adapters, lies in the language layers of the config's class."""
-    body = body_name(skeleton(config, trust_remote_code))
-    return any(name.startswith(f"{body}.") for name in names)
-
-
-def check_takes_text(model: PreTrainedModel, config: PreTrainedConfig) -> None:
-    """What shows without weights. The probe finds the rest, once they are loaded."""
-    parameters = inspect.signature(model.forward).parameters.values()
-    required = [
-        each.name for each in parameters if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
-    ]
-    if config.is_encoder_decoder:  # not the model's copy: a causal class drops the encoder, and unsets this
-        reason = "it is an encoder-decoder model"
-    elif others := [name for name in required if name not in ("input_ids", "attention_mask")]:
-        reason = f"it needs {others[0]} beside the text"
-    elif not hasattr(config.get_text_config(), "vocab_size"):
-        reason = "it has no vocabulary to predict"
-    elif any(hasattr(module, "backward_pass") for module in model.modules()):
-        reason = "its reversible layers have no backward pass with dropout off"
-    else:
-        return
-    raise UserError(f"{type(model).__name__} cannot be trained: {reason}")
-
-
-def no_new_tokens(model: PreTrainedModel) -> UserError:
-    return UserError(f"{type(model).__name__} cannot take new tokens: use its own tokenizer and chat template")

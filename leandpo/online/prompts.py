@@ -19,9 +19,10 @@ from leandpo.data.layouts import MAX_RESPONSES
 from leandpo.data.prepared import PROMPTS, Examples, PreparedData, build_once
 from leandpo.data.prompts import Prompt, distinct_prompts, in_order, save_prompts
 from leandpo.data.records import PAIR_SCORES
-from leandpo.data.rows import Skip, number, plain_name
+from leandpo.data.rows import plain_name
 from leandpo.data.splits import dataset_names, find_splits
 from leandpo.data.tokenization import Encoder, Tokenizer
+from leandpo.data.values import Skip, number
 from leandpo.errors import UserError, whole_number
 from leandpo.evaluation.questions import TokenizedPrompt, default_new_tokens, encode_prompts
 from leandpo.evaluation.reward_function import Reward, RewardFunction, reward_from

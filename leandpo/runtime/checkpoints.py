@@ -88,24 +88,15 @@ def read_progress(folder: Path) -> Progress:
     return Progress(**info["progress"])
 
 
-def write_info(
-    folder: Path,
-    progress: Progress,
-    start: Source,
-    quantized_from: torch.dtype | None,
-    base_identity: dict[str, str | None] | None = None,
-) -> None:
+def write_info(folder: Path, progress: Progress, start: Source, more: dict[str, Any]) -> None:
     info = {
         "format_version": FORMAT_VERSION,
         "progress": asdict(progress),
         # What an adapter has to be put on.
         "base": str(Path(start.base).resolve()) if Path(start.base).is_dir() else start.base,
         "base_archive": (start.state or start.base) if start.from_archive else None,
-        **(base_identity or {}),
-        # QLoRA: the dtype that the base had when it was rounded to 4 bits.
-        "quantized_from": quantized_from and str(quantized_from).removeprefix("torch."),
     }
-    (folder / CHECKPOINT_INFO).write_text(json.dumps(info, indent=2))
+    (folder / CHECKPOINT_INFO).write_text(json.dumps(info | more, indent=2))
 
 
 @contextmanager

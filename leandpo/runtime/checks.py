@@ -16,22 +16,12 @@ from leandpo.errors import UserError, import_target, whole_number
 from leandpo.loss_api import Loss, Needs
 from leandpo.loss_config import build_for_model, build_loss
 from leandpo.loss_optimizer import check_optimizer
-from leandpo.model import adapters, reward_head
+from leandpo.model import adapters, reward_head, weights
 from leandpo.model.adapters import has_adapter, is_quantized
 from leandpo.model.assembly import has_fixed_shapes
+from leandpo.model.classes import check_takes_text, no_new_tokens, skeleton
 from leandpo.model.precision import Precision, check_dtypes
-from leandpo.model.weights import (
-    Source,
-    check_takes_text,
-    frozen_sources,
-    length_of_run,
-    no_new_tokens,
-    policy_source,
-    reference_source,
-    skeleton,
-    tokenizer_for,
-    vocabulary_of,
-)
+from leandpo.model.weights import Source, tokenizer_for, vocabulary_of
 from leandpo.optimizers import DECAYS, step_on_stand_ins
 from leandpo.reference import moves
 from leandpo.runtime.earlier_settings import RATIO
@@ -120,11 +110,11 @@ def check_models(config: DictConfig, n_workers: int, more_code: tuple = ()) -> C
             with suppress(ImportError, ValueError):  # now, so that the run's record has its code
                 import_module(loader.rpartition(".")[0])
     code = Code(type(loss), trainer, *more_code)
-    needs, policy = Needs(loss), policy_source(config.model)
-    reference = reference_source(config.model) if needs.reference else None
+    needs, policy = Needs(loss), weights.policy_source(config.model)
+    reference = weights.reference_source(config.model) if needs.reference else None
     if config.model.reference is not None and reference is None:
         raise UserError(f"model.reference is set, but loss={config.loss.name} uses no reference")
-    frozen = frozen_sources(config.model)
+    frozen = weights.frozen_sources(config.model)
     if missing := [name for name in needs.frozen if name not in frozen]:
         raise UserError(f"loss={config.loss.name} reads a frozen model: add +model.frozen.{missing[0]}=<a model>")
     if scorers := [name for name in frozen if reward_head.is_reward_model(frozen[name])]:
@@ -133,7 +123,7 @@ def check_models(config: DictConfig, n_workers: int, more_code: tuple = ()) -> C
             "put its rewards in the data, as score_chosen and score_rejected"
         )
     sample_only_where_it_works(config)
-    skeletons, max_length = {}, length_of_run(config)
+    skeletons, max_length = {}, weights.length_of_run(config)
     for source in dict.fromkeys(filter(None, [policy, reference, *frozen.values()])):
         skeletons[source] = check_model(config, source, is_policy=source == policy)
         trainer.check(config, skeletons[source], n_workers)

@@ -44,9 +44,10 @@ class Export:
         job.tokenizer.save_pretrained(folder)
         side_files.write(folder, self.side_files)
         self.card.write(folder, trainer.progress)
-        quantized_from = trainer.policy.compute_dtype if adapters.is_quantized(job.config) else None
-        identity = {**(job.base_identity or {}), **as_classifier}
-        checkpoints.write_info(folder, trainer.progress, job.policy, quantized_from, identity)
+        # QLoRA: the dtype that the base had when it was rounded to 4 bits.
+        dtype = str(trainer.policy.compute_dtype).removeprefix("torch.") if adapters.is_quantized(job.config) else None
+        more = {**(job.base_identity or {}), **as_classifier, "quantized_from": dtype}
+        checkpoints.write_info(folder, trainer.progress, job.policy, more)
         # A fork that gathers something else, such as smaller or averaged weights, must not resume from that.
         definers = [kind for kind in type(trainer).__mro__ if "gather_state_dict" in vars(kind)]
         is_overridden = len(definers) > 2  # TrainerBase and BasicTrainer

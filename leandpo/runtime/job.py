@@ -82,7 +82,6 @@ def make_job(config: DictConfig, checked: Checked, data: PreparedData, run_dir: 
     n_frozen = count_frozen(checked.skeletons[policy])
     disk.check_room(config, n_trained, Schedule.of(config, len(data.train)), run_dir, n_frozen)
 
-    _record(config, saved, checked.code, data, sources, examples, run_dir)
     base = replace(policy, adapter=None)
     base_identity = {"run_dir": str(run_dir), "base_fingerprint": base.fingerprint(), "base_revision": base.revision()}
     job = Job(
@@ -99,6 +98,7 @@ def make_job(config: DictConfig, checked: Checked, data: PreparedData, run_dir: 
         base_identity=base_identity,
         frozen=checked.frozen,
     )
+    _record(job, saved, checked.code, sources, examples)
     _announce(job)
     return job
 
@@ -125,15 +125,8 @@ def _check_new_run(config: DictConfig, checked: Checked, data: PreparedData, sou
             print(f"WARNING: {repeated} ran with {', '.join(other)}. Its starts.jsonl lists every package.")
 
 
-def _record(
-    config: DictConfig,
-    saved: Any,
-    code: Code,
-    data: PreparedData,
-    sources: dict[str, Source],
-    examples: int,
-    run_dir: Path,
-) -> None:
+def _record(job: Job, saved: Any, code: Code, sources: dict[str, Source], examples: int) -> None:
+    config, data, run_dir = job.config, job.data, job.run_dir
     revisions = {source.base: revision for source in sources.values() if (revision := source.revision())}
     fingerprints = {"data": data.fingerprint} | {kind: source.fingerprint() for kind, source in sources.items()}
     info = describe_run(fingerprints) | {"hub_revisions": revisions}
