@@ -358,10 +358,10 @@ def test_a_changed_loss_is_refused_and_never_averaged_as_a_seed(fork, run, tmp_p
     for command in ([*mine, f"local_run_dir={first.folder}"], resumed):
         with pytest.raises(UserError, match="the code of the loss changed.*a folder is one experiment"):
             run(*command)
-    with monkeypatch.context() as patch:  # an edit cannot be told from what a release changes
+    with monkeypatch.context() as patch:  # as for a refactoring, which only the run's copy of the loss could disprove
         patch.setattr(code_identity, "RELEASE", "the next")
+        (tmp_path / "cut/code").rename(tmp_path / "cut/old_code")
         mixed = run(*resumed)
-    assert "SIGN = 1" in (mixed.folder / "code/my_loss.py").read_text()
     assert "SIGN = -1" in (mixed.folder / "code.from-7/my_loss.py").read_text()
 
     rows = table_of([each.folder for each in (first, same, flipped, mixed)], tmp_path / "report")

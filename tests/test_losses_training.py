@@ -34,6 +34,8 @@ def with_columns(pairs, path, columns):
 def options_for(name, tiny, tmp_path):
     """The loss, and the data and models that it asks for."""
     loss = make(name)
+    if loss.is_policy_gradient:
+        pytest.skip("it trains only on its own samples, as in test_online.py")
     frozen = [f"+model.frozen.{each}={tiny(seed=seed)}" for seed, each in enumerate(loss.needs_frozen, 1)]
     return [EXAMPLES, f"loss={name}", f"datasets=[{write_data_for(loss, tmp_path / 'data.jsonl')}]", *frozen]
 

@@ -42,7 +42,7 @@ def test_each_checkpoint_says_how_it_was_made_and_the_last_how_it_did(run, tiny,
     assert all(fact in text for fact in facts for text in (early, last))
     assert "Updates: 2 of the run's 3, on 14 examples" in early and "loss/eval" not in early
     assert "Updates: 3 of the run's 3" in last and f"loss/eval: {done.series('loss/eval')[-1]:.4g}" in last
-    assert not any(part in last for part in [str(tmp_path.parent), "warmup_steps", "sources.", "online."])
+    assert not any(part in last for part in [str(tmp_path.parent), "worker_timeout", "sources.", "online."])
     assert checksums.read(done.folder / "LATEST")["README.md"] == checksums.hash_of(done.folder / "LATEST/README.md")
 
 

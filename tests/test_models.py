@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Gene
 import trainers
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
+from leandpo.evaluation.runs import run_of
 from leandpo.model import classes, loading, side_files, tensor_parallel
 from leandpo.model.weights import Source
 from merge import merge
@@ -119,7 +120,8 @@ def test_side_files_come_along_and_stale_ones_do_not(train, start):
         assert all(read(folder, name) == {"from": name} for name in NEEDED)
         copied = {file.name for file in folder.iterdir() if file.is_file() and file.read_bytes()[:7] == b'{"from"'}
         assert copied == set(NEEDED)
-    assert not {"leandpo.json", "checksums.json", "policy.pt"} & set(os.listdir(again.folder / "merged"))
+    assert not {"checksums.json", "policy.pt"} & set(os.listdir(again.folder / "merged"))
+    assert run_of(shutil.move(again.folder / "merged", again.folder.parent / "elsewhere")).folder == again.folder
 
 
 def test_no_side_file_overrules_the_trained_tokenizer(train, start):
