@@ -182,13 +182,13 @@ def test_it_samples_alike_and_resumes_on_any_layout(run, tiny, tmp_path):
 
 def test_a_run_stays_within_the_positions_that_longrope_does_not_rescale(run, tmp_path, capsys):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "rope_theta": 100.0}
-    rope["original_max_position_embeddings"] = 26
+    rope["original_max_position_embeddings"] = 36
     model = helpers.save_tiny_model(tmp_path / "model", "llama", rope_parameters=rope)
     settings = [f"model.name_or_path={model}", "max_length=null", "sample_during_eval=true"]
     assert_same_run(run(*settings, "micro_batch_tokens=1"), run(*settings), weights_in(model))
-    assert "skipped, over 26 tokens" in capsys.readouterr().out
-    with pytest.raises(UserError, match="max_length=27 is above the 26 positions"):
-        run(*settings, "max_length=27")
+    assert "skipped, over 36 tokens" in capsys.readouterr().out
+    with pytest.raises(UserError, match="max_length=37 is above the 36 positions"):
+        run(*settings, "max_length=37")
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ def test_scores_are_numbers_in_any_sequence_and_all_else_is_one_line(rule):
 def test_a_bad_function_is_refused_at_once(rule):
     good = returning("[]")
     for arguments, message in [
-        ((good, "own_rule.ff"), "has no function ff. Did you mean f"),
+        ((good + "\ndef correct(): ...", "own_rule.corect"), "has no function corect. Did you mean correct"),
         ((good, "own_rule.np"), "has no function np"),
         ((good, "own_rule.py"), "is not module.function"),
         ((good, "./own_rule.f"), "is not module.function"),
