@@ -13,8 +13,8 @@ from helpers import assert_same_run, tiny_tokenizer, weights_in
 from plain_training import ONE_ACCUMULATED, TWO_ACCUMULATED, write_data_for
 from test_losses import L, make
 
+import preview
 from leandpo import packing
-from leandpo.data import preview
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
 from leandpo.list_losses import ListDPO

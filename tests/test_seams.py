@@ -82,8 +82,8 @@ def test_a_curriculum(run, arguments, tiny, tmp_path, capsys):
     assert_equals_plain_dpo(unbroken, tiny(), batches)
     assert_identical(run(*settings, cut_back(unbroken, 22, tmp_path / "cut")), unbroken)
     assert "WARNING" not in capsys.readouterr().out
-    run(*SIX, cut_back(unbroken, 22, tmp_path / "plain"))
-    assert "had trainer._target_=my_trainers.CurriculumTrainer" in capsys.readouterr().out
+    with pytest.raises(UserError, match="my_trainers.CurriculumTrainer there"):
+        run(*SIX, cut_back(unbroken, 22, tmp_path / "plain"))
 
 
 def test_state_survives_a_resume(run, arguments, tiny, tmp_path):
@@ -92,13 +92,11 @@ def test_state_survives_a_resume(run, arguments, tiny, tmp_path):
     assert_equals_plain_dpo(unbroken, tiny(), shuffled_batches(helpers.data_of(arguments()).train), adapts_beta=True)
     assert_identical(run(*settings, cut_back(unbroken, 22, tmp_path / "cut")), unbroken)
     assert min(unbroken.series("beta")) < 0.099
-    with pytest.raises(UserError, match="add trainer._target_=my_trainers.AdaptiveBetaTrainer"):
-        run(*SIX, cut_back(unbroken, 22, tmp_path / "plain"))
-    assert "AdaptiveBetaTrainer" in (tmp_path / "plain/config.yaml").read_text()
-    with pytest.raises(UserError, match="has extra state, but this trainer"):
-        run(*SIX, own(WithReplacement), cut_back(unbroken, 22, tmp_path / "other"))
+    cut = cut_back(unbroken, 22, tmp_path / "lost")
+    for name in ("resume/extra_state.pt", "checksums.json"):
+        (tmp_path / "lost/step-22" / name).unlink()
     with pytest.raises(UserError, match="has no extra state, but"):
-        run(*settings, "n_workers=1", cut_back(run(*SIX), 22, tmp_path / "forked"))
+        run(*settings, "n_workers=1", cut)
 
 
 class MovingTensorParallel(MovingReferenceTrainer, TensorParallelTrainer):
@@ -116,12 +114,14 @@ def test_a_moving_reference_resumes_on_any_layout(run, arguments, tiny, tmp_path
             ["trainer=FSDPTrainer"],
             ["trainer=FSDPTrainer", "trainer.cpu_offload=true"],
             [*FSDP, "n_workers=3"],
-            [*TP, own(MovingTensorParallel)],
         ]
     ):
         assert_same_run(
             run(*settings, *layout, cut_back(unbroken, 14, tmp_path / str(name))), unbroken, weights_in(tiny())
         )
+    split = [*SIX, *TP, own(MovingTensorParallel)]
+    cut = cut_back(run(*split, "trainer.tp_size=1"), 14, tmp_path / "split")
+    assert_same_run(run(*split, cut), unbroken, weights_in(tiny()))
 
 
 def test_the_page_shows_the_examples_as_they_are():

@@ -12,7 +12,7 @@ from helpers import WORDS, plain_logps, plain_model
 from omegaconf import OmegaConf
 from plain_training import ONE_ACCUMULATED, TWO_ACCUMULATED
 
-from leandpo.data import preview
+import preview
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
 from preference_datasets import prepare_data

@@ -59,7 +59,7 @@ def _summary(state: Any) -> str:
 
 def load(folder: Path, fresh: Any, restore: Callable[[Any], None]) -> None:
     """`fresh` is the state of a trainer that has just been made, whose tensors show where the saved ones belong."""
-    advice = "resume with the trainer._target_ that began the run"
+    advice = "resume with the code that began the run"
     if fresh is NotImplemented:
         if (folder / FILE).exists():
             raise UserError(f"{folder} has extra state, but this trainer has none: {advice}")
