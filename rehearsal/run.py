@@ -29,7 +29,7 @@ from leandpo import parallel
 from leandpo.batching import Schedule, n_tokens
 from leandpo.data.prepared import PreparedData
 from leandpo.examples import Example
-from leandpo.model import flops, loading
+from leandpo.model import flops, loading, precision_check
 from leandpo.model.precision import Precision
 from leandpo.model.pythia import has_exact_keys
 from leandpo.planning import plan
@@ -206,6 +206,8 @@ def _stand_in_for_weights_and_peers() -> None:
         (dist, "barrier", nothing),
         (shared_sampling, "split_evenly", lambda lengths, *_: [list(range(len(lengths)))]),  # no peer draws any
         (base, "sample_length", lambda *_: 3),  # without values no sample would stop
+        (PreparedData, "longest_response", 3),
+        (precision_check, "LOWEST_COSINE", 0),  # and a cosine means nothing
         (dist.ProcessGroup, "set_timeout", nothing),
         (parallel.World, "check_links", nothing),  # its thread would not see the fake device
     ]:
