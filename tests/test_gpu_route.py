@@ -310,7 +310,13 @@ class Split(NotesItsGradient, trainers.TensorParallelTrainer): ...
     ids=str,
 )
 def test_keys_as_large_as_pythias_leave_the_gradient_sound(kind, layout, run, tiny, tmp_path):
-    settings = [f"model.name_or_path={with_large_key_biases(tiny('gpt_neox'), tmp_path / 'fragile')}", "n_examples=7"]
+    fragile = with_large_key_biases(tiny("gpt_neox"), tmp_path / "fragile")
+    if "adapter=qlora" in layout:  # so that both precisions round the base to the same 4 bits
+        model = plain_model(fragile)
+        for weight in model.parameters():
+            weight.data = weight.data.bfloat16().float() if weight.ndim > 1 else weight.data
+        model.save_pretrained(fragile)
+    settings = [f"model.name_or_path={fragile}", "n_examples=7"]
     settings += [*layout, f"trainer._target_=test_gpu_route.{kind}", "n_eval_examples=0"]
     runs = run(*settings, MIXED), run(*settings, "model.policy_dtype=float32")
     rounded, exact = (torch.load(each.folder / "gradients.pt") for each in runs)

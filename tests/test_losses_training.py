@@ -207,6 +207,8 @@ def test_the_command_in_the_manual_runs(tiny, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in FILES if not (make(name).columns or make(name).token_columns)])
 def test_held_out_accuracy_improves_on_the_demo_data(name, run, tiny):
+    if make(name).is_policy_gradient:
+        pytest.skip("it trains only on its own samples")
     settings = ["datasets=[demo]", "max_length=256", "optimizer=AdamW", "lr=1e-3", "batch_size=8"]
     settings += [f"+model.frozen.{each}={tiny(seed=1)}" for each in make(name).needs_frozen]
     # These rank by summed log-probability, which length decides until the model fits.
