@@ -18,7 +18,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from leandpo.architecture import attention_named
@@ -104,7 +103,7 @@ def sliced_attention(
         states = states[0].to(value.dtype)
         if (copies := n // math.gcd(n, len(states))) > 1:  # a key head may serve the queries of several workers
             states = states.repeat_interleave(copies, 0)
-        received = _exchanged(states.unflatten(0, (n, -1)), group)  # [n, heads / n, tokens / n, head size]
+        received = _Exchange.apply(states.unflatten(0, (n, -1)), group)  # [n, heads / n, tokens / n, head size]
         by_token = received.permute(2, 0, 1, 3).flatten(0, 1)[:length]
         return by_token.transpose(0, 1)[None]
 
@@ -112,7 +111,7 @@ def sliced_attention(
         module, *map(with_own_heads, (query, key, value)), attention_mask, segments, **keywords
     )
     by_worker = F.pad(output[0], (0, 0, 0, 0, 0, n * n_own - length)).unflatten(0, (n_own, n)).transpose(0, 1)
-    received = _exchanged(by_worker, group)  # [n, tokens / n, heads / n, head size]
+    received = _Exchange.apply(by_worker, group)  # [n, tokens / n, heads / n, head size]
     return received.transpose(0, 1).flatten(1, 2)[None], None
 
 
@@ -125,12 +124,22 @@ def _slice(whole: Tensor, group: Group) -> Tensor:
 
 def _joined(own: Tensor, group: Group) -> Tensor:
     """All workers' slices in the order of the whole, with their padding at its end."""
-    return _exchanged(own.expand(group.size(), *own.shape), group).transpose(0, 1).flatten(0, 1)
+    return _Exchange.apply(own.expand(group.size(), *own.shape), group).transpose(0, 1).flatten(0, 1)
 
 
-def _exchanged(pieces: Tensor, group: Group) -> Tensor:
+class _Exchange(torch.autograd.Function):
     """Piece i of the first dimension goes to worker i. The gradients go back the same way."""
-    return wait_tensor(all_to_all_single_autograd(pieces.contiguous(), None, None, group))
+
+    @staticmethod
+    def forward(ctx: Any, pieces: Tensor, group: Group) -> Tensor:
+        ctx.group, pieces = group, pieces.contiguous()
+        received = torch.empty_like(pieces)
+        dist.all_to_all_single(received, pieces, group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor, None]:
+        return _Exchange.apply(gradients, ctx.group), None
 
 
 AttentionInterface.register(SLICED, sliced_attention)

@@ -21,15 +21,7 @@ from leandpo.data import dropped_text
 from leandpo.data.messages import USUAL_ROLES, Message, Text
 from leandpo.data.values import Skip, TooLong
 from leandpo.errors import UserError, whole_number
-from leandpo.stop_tokens import (
-    adopt_stop_tokens,
-    end_of_call,
-    ending_of_text,
-    settings_in,
-    stop_token_ids,
-    stop_tokens,
-    turn_markers,
-)
+from leandpo.stop_tokens import adopt_stop_tokens, end_of_call, ending_of_text, settings_in, stop_tokens, turn_markers
 
 Tokenizer = PreTrainedTokenizerBase
 
@@ -119,7 +111,8 @@ class Encoder:
         self.start = [self.eos if self.bos is None else self.bos]  # predicts the first token where there is no prompt
         self.template, self.template_arguments = ChatTemplate(tokenizer), dict(template_arguments or {})
         self.has_own_template = not str(tokenizer.chat_template).endswith(HUMAN_ASSISTANT)
-        self.stops, self.stop_ids = tuple(stop_tokens(self.template)), stop_token_ids(tokenizer)
+        self.stops = tuple(stop_tokens(self.template))
+        self.stop_ids = list(map(tokenizer.convert_tokens_to_ids, self.stops))
         self.ending, self.markers = ending_of_text(self.template), turn_markers(self.template)
         self.end_of_call = end_of_call(self.template, self.ending)
         self.opens_a_turn = set(map(tokenizer.convert_tokens_to_ids, self.markers)) - set(self.stop_ids)

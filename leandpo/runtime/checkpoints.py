@@ -42,14 +42,7 @@ from leandpo import checksums
 from leandpo.errors import UserError
 from leandpo.files import atomically, flush, follow_umask, is_failed_write, publish
 from leandpo.model import adapters, loading
-from leandpo.model.checkpoint_info import (
-    ADAPTER_CONFIG,
-    CHECKPOINT_INFO,
-    FINAL,
-    check_whole,
-    checkpoint_info,
-    step_folders,
-)
+from leandpo.model.checkpoint_info import CHECKPOINT_INFO, FINAL, check_whole, checkpoint_info, step_folders
 from leandpo.model.weights import Source
 from leandpo.parallel import gather, local, sharded_like
 from leandpo.runtime.metrics import METRICS
@@ -211,7 +204,7 @@ def _cause(error: BaseException) -> str:
 
 
 def _read_export(folder: Path, names: Collection[str], trust_remote_code: bool) -> dict[str, Tensor]:
-    if (folder / ADAPTER_CONFIG).exists():
+    if (folder / adapters.ADAPTER_CONFIG).exists():
         return adapters.read_adapter(folder, names)
     source = Source(str(folder), trust_remote_code=trust_remote_code)
     verbosity = logging.get_verbosity()
