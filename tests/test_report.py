@@ -111,7 +111,7 @@ def test_a_record_that_cannot_be_written_or_was_cut_costs_no_run(arguments, caps
         return helpers.run_with(arguments("n_examples=7"), work)
 
     assert Run(run_after(lambda file: file.mkdir())).weights()
-    assert "will have no intervals" in capsys.readouterr().out
+    assert "gets no intervals" in capsys.readouterr().out
     assert list(read_by_example(run_after(lambda file: file.write_text('{"counters/examples": 3, "lo')))) == [0, 7]
 
 
