@@ -175,7 +175,6 @@ def product_into_float64():
 
 FAULTS = {
     "a buffer on the host": (buffer_on_the_host, "device"),
-    "an index on the host": (partial(change_segments, "key_index", on_the_host), "device"),
     "offsets on the host": (partial(change_segments, "key_offsets", on_the_host), "on the host|device"),
     "int64 offsets": (partial(change_segments, "query_offsets", torch.Tensor.long), "int64"),
     "float32 by bfloat16": (product_of_two_dtypes, "float32 by torch.bfloat16"),
@@ -190,6 +189,11 @@ def test_a_planted_fault_ends_the_run_and_does_not_pass_as_padded_rows(name):
     plant, message = FAULTS[name]
     with pytest.raises(Exception, match=message):
         in_own_process(SMALL, plant, layers=1)
+
+
+def test_a_fault_that_makes_a_run_fall_back_to_padded_rows_is_reported():
+    plant = partial(change_segments, "key_index", on_the_host)
+    assert "it fell back to padded rows" in in_own_process(SMALL, plant, layers=1).faults()
 
 
 def read_a_scalar():
