@@ -28,7 +28,7 @@ from leandpo.data.prompts import Prompt, read_prompts
 from leandpo.data.records import stable_hash
 from leandpo.data.splits import MADE_WITH
 from leandpo.errors import UserError
-from leandpo.evaluation.held_out import HeldOut, kept_sides
+from leandpo.evaluation.held_out import HeldOut
 from leandpo.evaluation.intervals import MOST_UNUSABLE
 from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.options import check_options, check_temperatures, explaining_failures
@@ -71,7 +71,7 @@ def write_pairs(options: DictConfig) -> None:
     (policy, run), reward, finder = find_policy(options), reward_from(options), HeldOut(options)
     datasets, output = finder.datasets(policy, run, options.datasets), Path(str(options.output)).expanduser()
     held_out, own = read_prompts(datasets, held_out=True), run_of(policy.folder)
-    kept, _ = (own and kept_sides(own)) or ([], set())  # the data may have been split again since
+    kept, _ = (own and finder.kept(own)) or ([], set())  # the data may have been split again since
     held_out_ids = {prompt.id for prompt in held_out + kept}
     training = [prompt for prompt in read_prompts(datasets, False, options.seed) if prompt.id not in held_out_ids]
     held_out = finder.unseen(held_out, [policy]) if options.n_test_prompts else []

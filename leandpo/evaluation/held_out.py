@@ -34,6 +34,7 @@ class HeldOut:
         self.options = options
         self.known_prompts: dict[str, list[Prompt]] = {}  # so that the runs of a sweep read their data once
         self.known_sides: dict[Path, Sides] = {}
+        self.records: dict[Path, Sides | None] = {}  # reading one hashes its files, and reports any damage
 
     def datasets(self, policy: Policy, run: Run | None, names: Any = None) -> list[Splits]:
         """The named ones, or the run's own. With its sources, and over them those that the user gave."""
@@ -47,7 +48,7 @@ class HeldOut:
                 folders = [run.folder, *([] if Path.cwd().is_relative_to(named.resolve()) else [named])]
                 check_loader(loader, folders, f"add +sources.{name}.loader={loader}")
             datasets.append(find_splits(name, sources, downloads, with_test=True))
-        own, _ = (run and kept_sides(run)) or ([], set())
+        own, _ = (run and self.kept(run)) or ([], set())
         is_plain = bool(own) and all(is_unmarked(prompt.text, policy.encoder) for prompt in own)
         was_trained_bare = is_plain or (names is None and has_earlier_rules(config.run_info))
         return datasets if was_trained_bare else with_template(datasets, policy.encoder)
@@ -90,15 +91,20 @@ class HeldOut:
         """Without those that any of the models trained on, in its own run or in a run that led to it."""
         for policy in policies:
             for run in _runs_behind([policy.source.base, policy.folder]):
-                sides = self.sides(run) if run.folder == policy.folder.resolve().parent else kept_sides(run)
+                sides = self.sides(run) if run.folder == policy.folder.resolve().parent else self.kept(run)
                 if sides and (n_seen := sum(prompt.id in sides[1] for prompt in prompts)):
                     print(f"  {n_seen:,} prompts are left out, since they are in the training data of {run.folder}")
                     prompts = [prompt for prompt in prompts if prompt.id not in sides[1]]
         return prompts
 
+    def kept(self, run: Run) -> Sides | None:
+        if run.folder not in self.records:
+            self.records[run.folder] = kept_sides(run)
+        return self.records[run.folder]
+
     def sides(self, run: Run) -> Sides:
         if run.folder not in self.known_sides:
-            self.known_sides[run.folder] = kept_sides(run) or self.sides_from_data(run)
+            self.known_sides[run.folder] = self.kept(run) or self.sides_from_data(run)
         return self.known_sides[run.folder]
 
     def sides_from_data(self, run: Run) -> Sides:
@@ -135,7 +141,7 @@ def _runs_behind(models: list[Any]) -> Iterator[Run]:
     while models:
         if (model := models.pop()) and (run := run_of(Path(model))) and run.folder not in visited:
             visited.add(run.folder)
-            models += [run.config.model.archive or run.config.model.name_or_path, run.config.get("resume_from")]
+            models.append(run.config.model.archive or run.config.model.name_or_path)
             yield run
 
 

@@ -18,14 +18,14 @@ from leandpo.errors import UserError
 from leandpo.files import atomically, read_yaml
 from leandpo.model.checkpoint_info import CHECKPOINT_INFO, moved_along
 from leandpo.redaction import redacted_tree
-from leandpo.runtime import checkpoints, earlier_settings
-from leandpo.runtime.metrics import LOGS, METRICS
-from leandpo.runtime.provenance import git, installed_packages
+from leandpo.runtime import checkpoints, console, earlier_settings
+from leandpo.runtime.metrics import BY_EXAMPLE, LOGS, METRICS
+from leandpo.runtime.provenance import DIFF, OUTSIDE, STARTS, git, installed_packages
 from leandpo.runtime.settings import PLACES, check_same_numbers, escaped, flatten
 
 FORMAT_VERSION = 3  # docs/runs.md says what the earlier ones lack
 # What a run writes, replaces or deletes in its folder.
-WRITTEN = ["config.yaml", *LOGS, "by_example.jsonl", "starts.jsonl", "console.log", "code", "code.diff", HELD_OUT]
+WRITTEN = ["config.yaml", *LOGS, BY_EXAMPLE, STARTS, console.FILE, OUTSIDE, DIFF, HELD_OUT]
 WRITTEN += [TRAINED, checksums.FILE, "config.tmp", "record.tmp", "prompts.tmp", "policy.tmp"]
 LIBRARIES = ("leandpo", "torch", "transformers", "datasets", "tokenizers", "peft", "bitsandbytes")
 
@@ -55,7 +55,7 @@ def claim_folder(config: DictConfig, run_dir: Path) -> bool:
     elif in_the_way := [name for name in WRITTEN if os.path.lexists(run_dir / name)]:
         with suppress(OSError, UserError):
             own = read_yaml(run_dir / "config.yaml")
-            if "run_info" in own and (own.local_run_dir == str(run_dir) or "starts.jsonl" in in_the_way):
+            if "run_info" in own and (own.local_run_dir == str(run_dir) or STARTS in in_the_way):
                 return False  # a run that never got as far as an update, and no mere copy of a config
         raise UserError(f"a run would overwrite {run_dir / in_the_way[0]}: choose another local_run_dir")
     return bool(saved)

@@ -69,10 +69,11 @@ def folder_for(job: Job, scorer: Scorer, rounds_weights: bool, trainer: type, ki
     own_adapter = ["own adapter"] if all(adapter) and job.reference != job.policy else []  # once quantised too
     exact_keys = ["exact keys"] if has_exact_keys(scorer.model.config, scorer.compute_dtype) else []
     # A fork's trainer may change the model, by less than a sample could tell from rounding.
-    modules = forks_modules(trainer) if rounding_of(scorer) == ROUNDED else []
-    settings = settings_of(job.config)
-    options = [(key, settings[key]) for key in added_keys(settings, declared_keys("config"))]
-    fork = [trainer.__name__, code_identity.of_modules(modules), options] if modules else []
+    fork: list[object] = []
+    if rounding_of(scorer) == ROUNDED and (modules := forks_modules(trainer)):
+        settings = settings_of(job.config)
+        options = [(key, settings[key]) for key in added_keys(settings, declared_keys("config"))]
+        fork = [trainer.__name__, code_identity.of_modules(modules), options]
     return cache_folder(job.cache_dir, weights, adapter, precision, *tf32, *own_adapter, *exact_keys, *fork)
 
 
