@@ -7,6 +7,7 @@ import math
 import shutil
 import statistics
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import helpers
@@ -127,6 +128,13 @@ def test_an_opponent_with_a_shorter_run_length_gets_as_much_room(run, tiny, tmp_
     eval_script.evaluate(compose([*options, "reward_function=test_evaluation.length"], "eval"))
     (line,) = samples_of(tmp_path / "out", 0)
     assert (line["win"], line["length"]) == (0.5, 512)
+
+
+def test_a_sample_keeps_to_its_own_room_whatever_shares_its_batch(trained):
+    policy = policies.open_model(f"{trained}/LATEST", compose([], "eval"), {})
+    batch = [(2, 0, 0, [5]), (9, 0, 1, [6])]
+    sample = partial(policies._generate, policy, seed=0, temperature=1.0, max_tokens=1000)
+    assert sample(batch) == [*sample(batch[:1]), *sample(batch[1:])]
 
 
 def test_a_run_on_bare_questions_is_asked_and_trained_on_as_it_sampled(run, tmp_path):

@@ -175,7 +175,7 @@ def _generate(policy: Policy, batch: list[Draw], seed: int, temperature: float, 
     drawn = policy.scorer.draw_samples(
         policy.tokenizer, prompts, torch.from_numpy(numbers), temperature, max_tokens, max_length=max_length
     )
-    return [each.tokens for each in drawn]
+    return [each.tokens[:room] for each, (room, *_) in zip(drawn, batch, strict=True)]  # the limits were the batch's
 
 
 @torch.no_grad()
