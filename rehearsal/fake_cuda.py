@@ -7,17 +7,19 @@ check devices but little else, so `check_arguments` adds what the real ones woul
 import ctypes
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rehearsal.meter import PRODUCTS, Meter, factors
+from rehearsal.meter import PRODUCTS, SLOWDOWN, Meter, factors
 
 aten = torch.ops.aten
 CUDA, META = torch.device("cuda", 0), torch.device("meta")
@@ -97,6 +99,7 @@ def pretend(meter: Meter, capability: tuple[int, int] = (9, 0)) -> "FakeDevice":
         return storage
 
     for owner, name, stand_in in [
+        (F, "scaled_dot_product_attention", partial(_attend_as_on_a_gpu, F.scaled_dot_product_attention)),
         (torch.UntypedStorage, "resize_", metered_resize),
         (Tensor, "pin_memory", lambda tensor: tensor),
         (Tensor, "is_pinned", lambda tensor: tensor.is_cpu),
@@ -104,6 +107,20 @@ def pretend(meter: Meter, capability: tuple[int, int] = (9, 0)) -> "FakeDevice":
     ]:
         setattr(owner, name, stand_in)
     return FakeDevice(meter, capability)
+
+
+def _attend_as_on_a_gpu(
+    by_products: Callable, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any
+) -> Tensor:
+    """A build without CUDA would keep the scores. A GPU has a kernel that does not, unless heads share their keys."""
+    if not isinstance(query, FakeTensor) or options.get("enable_gqa") or query.shape[-1] % 8:
+        return by_products(query, key, value, attn_mask, **options)
+    bias = attn_mask
+    if bias is not None:
+        bias = torch.where(bias, 0.0, -torch.inf) if bias.dtype == torch.bool else bias
+        bias = bias.to(query.dtype).expand(*query.shape[:-1], key.shape[-2])
+    is_causal, scale = options.get("is_causal", False), options.get("scale")
+    return aten._scaled_dot_product_efficient_attention(query, key, value, bias, True, 0.0, is_causal, scale=scale)[0]
 
 
 class FakeDevice(TorchDispatchMode):
@@ -173,10 +190,14 @@ class FakeDevice(TorchDispatchMode):
             _require(left.dtype == right.dtype, f"{name} of {left.dtype} by {right.dtype}")
             widens_bfloat16 = operator is aten.mm.dtype and left.dtype == torch.bfloat16
             _require(self.capability >= (8, 0) or not widens_bfloat16, "out_dtype on a GPU older than Ampere")
-        if not name.startswith("_varlen_attn"):
+        if not name.startswith(("_varlen_attn", "_scaled_dot_product_efficient_attention")):
             return 0.0
         given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | keywords
         query, key, value = (given[each] for each in ("query", "key", "value"))
+        per_attended = (10 if "backward" in name else 4) * query.shape[1] * query.shape[-1]
+        if "efficient" in name:  # [rows, heads, tokens, head size]
+            share = (0.5 if given.get("is_causal") else 1) * (SLOWDOWN["tf32"] if query.dtype == torch.float32 else 1)
+            return share * per_attended * len(query) * query.shape[2] * key.shape[2]
         _require(self.capability >= (8, 0), "FlashAttention on a GPU older than Ampere")
         _require(query.dtype == key.dtype == value.dtype != torch.float32, "attention needs one half-precision dtype")
         _require(all(states.stride(-1) == 1 for states in (query, key, value)), "attention needs contiguous heads")
@@ -190,8 +211,7 @@ class FakeDevice(TorchDispatchMode):
             _require(given[f"max_{side}"] == values.diff().max(), f"attention's max_{side} is not the longest length")
             lengths.append(values.diff().double())
         queries, keys = lengths
-        attended = float((queries * (keys - queries / 2)).sum())
-        return (10 if "backward" in name else 4) * query.shape[1] * query.shape[2] * attended
+        return per_attended * float((queries * (keys - queries / 2)).sum())
 
 
 def _require(condition: Any, fault: str) -> None:

@@ -283,7 +283,10 @@ def seconds_of_pass(shape: Shape, setup: Setup, card: Card, lengths: Sequence[Se
     attended = sum(p * p / 2 + sum(n * (p + n / 2) for n in responses) for p, *responses in lengths)
     attended = row.tokens**2 if setup.fixed_shapes else attended / setup.cp_size
     forwards, backwards = 1 + backward * setup.recomputes, backward * (1 + is_full)
-    work = (forwards + backwards) * flops.per_token * row.tokens / setup.tp_size
+    per_token = flops.per_token
+    if shape.has_exact_keys and setup.compute_size < 4:  # attention's inputs are made in TF32, at half the rate
+        per_token += 2 * shape.layers * shape.width * (shape.query_width + 2 * shape.key_width)
+    work = (forwards + backwards) * per_token * row.tokens / setup.tp_size
     work += 2 * (forwards + 2.5 * backward) * flops.per_attended_token * attended / setup.tp_size  # at half the rate
     work += (1 + backward * (2 + setup.trains_head)) * flops.per_response_token * row.response_tokens
 
