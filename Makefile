@@ -43,10 +43,10 @@ imdb: .venv/imdb
 	$(KEEP_MEMORY) $(BIN)/python examples/imdb/run.py --scale $(or $(SCALE),small) $(DATA_FLAG)
 
 test: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/rehearsal
 
 test-slow: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m slow --ignore tests/test_install.py --ignore tests/test_clients.py
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow --ignore tests/rehearsal --ignore tests/test_install.py --ignore tests/test_clients.py
 
 # On a GPU node without network, add KIT=gpu-kit to test-gpu and bench-gpu: they then use the node's own Python.
 GPU_PYTHON := $(if $(KIT),PYTHONPATH="$(abspath $(KIT))" HF_HUB_OFFLINE=1 $(PYTHON),$(BIN)/python)
@@ -57,15 +57,15 @@ gpu-kit:
 		hydra-core omegaconf antlr4-python3-runtime==4.9.3 beautifulsoup4 soupsieve==4.1.6
 
 test-gpu: $(if $(KIT),,.venv/dev)
-	$(GPU_PYTHON) -m pytest -q -rs -m gpu tests/test_gpu.py $(ARGS)
+	$(GPU_PYTHON) -m pytest -q -rs -m gpu tests/model/test_gpu.py $(ARGS)
 
 # On one TPU host, with torch_tpu installed in .venv. pytest's own process must leave the chips to its workers.
 test-tpu: .venv/dev
 	variables=$$($(BIN)/python -m torch.tpu.distributed) && eval "$$(echo "$$variables" | sed 's/^/export /')" && \
-		TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(BIN)/pytest -q -rs -m tpu tests/test_tpu.py $(ARGS)
+		TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(BIN)/pytest -q -rs -m tpu tests/model/test_tpu.py $(ARGS)
 
 rehearse: .venv/dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal rehearsal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal tests/rehearsal
 
 test-install: .venv/dev
 	$(BIN)/pytest -q -m slow tests/test_install.py
@@ -79,10 +79,10 @@ test-clients:
 
 # Every architecture in the installed transformers, and every chat template in the installed TRL. ARGS names a few.
 sweep-models: .venv/dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m sweeps.architectures $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m sweeps.architectures $(ARGS)
 
 sweep-templates: .venv/dev
-	$(BIN)/python -m sweeps.templates $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m sweeps.templates $(ARGS)
 
 # Whether a refactoring left every loss and weight as it is at COMMIT, bit for bit.
 same-numbers: .venv/dev
@@ -91,7 +91,7 @@ same-numbers: .venv/dev
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy *.py leandpo examples benchmarks rehearsal sweeps --exclude 'test_.*'
+	MYPYPATH=tests $(BIN)/mypy *.py leandpo examples benchmarks tests/rehearsal tests/sweeps --exclude 'test_.*'
 
 # LONG_DATA=<file or folder> is a local copy of UltraFeedback, and LIST_DATA of Stack Exchange.
 # ARGS="--parts lists" runs one part.
@@ -105,10 +105,10 @@ bench-gpu: $(if $(KIT),,.venv/core)
 
 # Modelled time and memory at full size. ARGS takes one command's options, such as ARGS=experiment=pythia28_dpo.
 bench-rehearsal: .venv/dev
-	$(BIN)/python -m rehearsal $(DATA_FLAG) $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m rehearsal $(DATA_FLAG) $(ARGS)
 
 bench-dry-run: .venv/dev
-	$(BIN)/python -m benchmarks.dry_run $(DATA_FLAG)
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.dry_run $(DATA_FLAG)
 
 bench-losses: .venv/bench
 	$(BIN)/python -m benchmarks.trl_losses

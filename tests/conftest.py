@@ -1,4 +1,4 @@
-"""Settings for every test, and the fixtures made of tests/helpers.py."""
+"""Settings for every test, and the fixtures made of tests/support/."""
 
 import os
 
@@ -16,6 +16,8 @@ from pathlib import Path  # noqa: E402
 
 import pytest  # noqa: E402
 
+pytest_plugins = ["evaluating", "stored_runs"]  # for their fixtures
+
 
 def pytest_addoption(parser):
     parser.addoption("--on-cpu", action="store_true", help="without a GPU, run the GPU tests' own code on the CPU")
@@ -32,9 +34,8 @@ def pytest_collection_finish():
 
 
 # Workers are real processes, forked from a server that has done the seconds of importing once.
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [*map(str, Path(__file__).parents[:2]), os.getenv("PYTHONPATH")])
-)
+FOLDERS = [Path(__file__).with_name("support"), *Path(__file__).parents[:2]]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*map(str, FOLDERS), os.getenv("PYTHONPATH")]))
 multiprocessing.set_forkserver_preload(["preload"])
 
 
@@ -93,7 +94,7 @@ def no_weights(monkeypatch):
 
 @pytest.fixture
 def check_against_plain_training(arguments, run):
-    """check(overrides, layouts) trains once in each layout, and compares every update with tests/plain_training.py."""
+    """check(overrides, layouts) trains once in each layout, and compares every update with plain_training.py."""
     import helpers
     import torch
     from plain_training import EXAMPLES, plain_training

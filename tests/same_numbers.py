@@ -53,7 +53,7 @@ def record(folder):
 
 def hashes_of(checkout, folder):
     folder.mkdir()
-    path = os.pathsep.join(str(checkout / part) for part in ("", "tests", "examples"))
+    path = os.pathsep.join(str(checkout / part) for part in ("", "tests", "tests/support", "examples"))
     environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-P", __file__, "--record", folder]  # -P keeps this file's folder off the path
     subprocess.run(command, cwd=folder, env=environment, check=True, stdout=subprocess.DEVNULL)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from helpers import ROOT, assert_same_run, plain_logps, plain_model, relative_error, weights_in
 from my_trainers import MovingReferenceTrainer
-from test_resume import FSDP, TP, assert_identical, cut_back
+from resuming import FSDP, TP, assert_identical, cut_back
 from torch import nn
 
 from leandpo.batching import Batches, Schedule, n_tokens

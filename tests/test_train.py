@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from helpers import REAL_DATA, assert_same_run, command, compose, needs_real_data, plain_logps, plain_model
 from omegaconf import OmegaConf
-from test_forward import Operations
+from scoring import Operations
 
 import trainers
 import utils

@@ -1,0 +1,246 @@
+"""The two promises: what a release stored still opens, and a program written against it still works.
+
+tests/released/ holds what each release wrote and offered. Mend a failure here in the code, never in that record.
+"""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import helpers
+import pytest
+from helpers import ROOT, Run, assert_same_run, weights_in
+from resuming import assert_identical, cut_back
+from scripts import Script
+from stored_runs import RECORD, RELEASE, unpacked
+
+import eval as eval_script
+import report as report_script
+import trainers
+from leandpo import code_identity, devices
+from leandpo.errors import UserError
+from leandpo.evaluation.groups import make_groups
+from leandpo.evaluation.runs import find_runs
+from leandpo.model import loading
+from leandpo.runtime import checkpoints, reference_cache, settings
+from repeat import prepare_repeat
+
+
+@pytest.mark.parametrize("name, layout", [("full", []), ("full", ["n_workers=1"]), ("lora", [])], ids=str)
+def test_a_stored_run_resumes_to_the_same_weights(name, layout, stored, capsys):
+    start = weights_in(stored / name / "step-14")
+    resumed = helpers.run([*RECORD["runs"][name], f"local_run_dir={name}", *layout])
+    printed = resumed.printed_by_workers() if (name, layout) == ("full", []) else capsys.readouterr().out
+    assert "Resuming from" in printed and ": 0 examples computed" in printed
+    unbroken = Run(stored / "unbroken" / name)
+    assert_same_run(resumed, unbroken, start)
+    assert helpers.relative_error(resumed.weights(), unbroken.weights()) < 1e-5
+    assert max((weight - unbroken.weights()[key]).abs().max() for key, weight in resumed.weights().items()) < 1e-5
+
+
+@pytest.mark.parametrize("arguments", RECORD["mixed"], ids=["BasicTrainer", "FSDPTrainer"])
+def test_a_stored_bfloat16_reference_cache_hits_unless_its_keys_were_rounded(arguments, stored, capsys, monkeypatch):
+    monkeypatch.setattr(devices, "uses_tf32", lambda _: True)  # as on a GPU, where it is new
+    assert helpers.run(arguments).series("rewards_eval/chosen") == [0]
+    assert ": 5 examples computed" in capsys.readouterr().out
+    monkeypatch.setattr(reference_cache, "has_exact_keys", lambda *_: False)  # as for any model but a GPT-NeoX
+    (loss,) = helpers.run(arguments).series("loss/eval")
+    assert ": 0 examples computed" in capsys.readouterr().out and loss == pytest.approx(0.6931, abs=5e-3)
+
+
+def test_a_stored_evaluation_is_reused_and_reported_with_a_new_seed(stored, monkeypatch):
+    rows = Run(stored / "full").read("eval.jsonl")
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "load_model", None)
+        eval_script.evaluate(helpers.compose(RECORD["evaluation"], "eval"))
+        with pytest.raises(TypeError):  # so the line above would have noticed
+            eval_script.evaluate(helpers.compose([*RECORD["evaluation"], "seed=1"], "eval"))
+    for stored_row, row in zip(rows, Run(stored / "full").read("eval.jsonl"), strict=True):
+        assert {key: stored_row[key] for key in stored_row if not key.endswith("_ci")}.items() <= row.items()
+
+    new = helpers.run([*RECORD["runs"]["lora"], "seed=1", "local_run_dir=new"])
+    runs = find_runs(stored / "lora") + find_runs(new.folder)
+    (group,), _ = make_groups(runs, [settings.settings_of(run.config) for run in runs], None, {})
+    assert group.n_seeds == 2
+
+
+@pytest.mark.parametrize(
+    "key, other",
+    [("weight_decay", 0.1), ("model.policy_dtype", "bf"), ("loss.label_smoothing", 0.1), ("adapter.dropout", 0.1)],
+)
+def test_a_key_that_is_newer_than_a_run_counts_at_its_default(key, other):
+    common = ["loss=dpo", "adapter=qlora"]
+    saved = helpers.compose([*common, f"~{key}", "~sources.shp"])
+    settings.check_same_numbers(saved, helpers.compose([*common, "+sources.unused.path=x", "sources.se.holdout=0.5"]))
+    with pytest.raises(UserError, match=rf"{key} \(.* there, {other} here\)"):
+        settings.check_same_numbers(saved, helpers.compose([*common, f"{key}={other}"]))
+
+
+@pytest.mark.parametrize("datasets", ["[hh]", "hh", "[Anthropic/hh-rlhf]"])
+@pytest.mark.parametrize("change", ["+sources.hh.holdout=0.5", "+optimizer_kwargs.momentum=0.9"])
+def test_a_key_that_a_run_did_not_set_still_counts(datasets, change):
+    with pytest.raises(UserError, match=change[1:].partition("=")[0]):
+        settings.check_same_numbers(*(helpers.compose([f"datasets={datasets}", *more]) for more in ([], [change])))
+
+
+def test_a_fork_can_add_keys_under_a_half_finished_run(run, tmp_path, monkeypatch):
+    unbroken = run("eval_every=7")
+    folder = shutil.copytree(ROOT / "config", tmp_path / "fork" / "config")
+    (folder / "config.yaml").write_text((folder / "config.yaml").read_text() + "\nema: {decay: 0.0}\n")
+    monkeypatch.setattr(settings, "CONFIG_FOLDER", folder)
+    monkeypatch.setattr(helpers, "ROOT", folder.parent)
+    cut = cut_back(unbroken, 7, tmp_path / "cut")
+    with pytest.raises(UserError, match="ema.decay"):
+        run("eval_every=7", cut, "ema.decay=0.9")
+    assert_identical(run("eval_every=7", cut), unbroken)
+
+
+class Skipping(trainers.BasicTrainer):
+    def update(self, batch, caught_signals=()):
+        if self.progress.examples != 7:
+            return super().update(batch, caught_signals)
+        self.progress.examples += len(batch)
+        return False
+
+
+def test_a_fork_that_skips_a_step_still_finishes(run):
+    skipped = run("trainer._target_=test_released.Skipping")
+    assert skipped.series("counters/examples") == [0, 7, 15, 15] and skipped.weights()
+
+
+def test_what_the_release_got_wrong_of_a_quantised_reference_is_not_reused(run, monkeypatch, tmp_path, capsys):
+    sft = run("adapter=qlora", "loss=sft", "lr=0.005")
+    options = ["adapter=qlora", f"model.reference={sft.folder}/LATEST", "eval_every=7"]
+    with monkeypatch.context() as patch:  # under the release's key and format
+        folder_of = reference_cache.cache_folder
+        patch.setattr(reference_cache, "cache_folder", lambda *key: folder_of(*(x for x in key if x != "own adapter")))
+        patch.setattr(checkpoints, "FORMAT_VERSION", 1)
+        cut = cut_back(run(*options), 7, tmp_path / "cut")
+    capsys.readouterr()
+    run(*options, cut)
+    printed = capsys.readouterr().out
+    assert ": 20 examples computed" in printed
+
+
+# ---- 6dd3ac1's run whose tokens are corrected today
+
+CHAT_RUN = ["model.name_or_path=model", "datasets=[chats.jsonl]", "local_dirs=[cache]", "loss=dpo", "max_length=64"]
+CHAT_RUN += ["batch_size=4", "eval_every=8", "n_eval_examples=2", "optimizer=SGD", "lr=0.02", "warmup_steps=0"]
+CHAT_RUN += ["sample_during_eval=false", "wandb.enabled=false", "local_run_dir=run"]
+
+
+@pytest.fixture
+def chat_run(tmp_path, monkeypatch):
+    return unpacked("6dd3ac1-chat", tmp_path, monkeypatch)
+
+
+def test_it_resumes_from_its_old_tokens_and_is_evaluated_and_repeated(chat_run, capsys):
+    start, unbroken = weights_in(Path("run/step-8")), Run(Path("unbroken"))
+    assert_same_run(helpers.run(CHAT_RUN), unbroken, start)
+    assert "keeps its old tokens" in capsys.readouterr().out
+    shutil.rmtree("run/LATEST")  # and once more, now that today's code has written to its folder
+    assert_same_run(helpers.run(CHAT_RUN), unbroken, start)
+    eval_script.evaluate(helpers.compose(["run=run", "max_new_tokens=2"], "eval"))
+    assert len(Run(Path("run")).read("eval.jsonl")) >= 3
+    (_, _, *command), _ = prepare_repeat(Path("run"), chat_run / "again", [], its_code=False)
+    assert "keeps its old tokens" in Script(command, cwd=chat_run).wait().out
+    assert_same_run(Run(Path("again")), unbroken, start)
+
+
+@pytest.mark.parametrize("lose", [shutil.rmtree, lambda entry: (entry / "tokens.bin").write_bytes(bytes(4000))])
+def test_without_them_it_says_so_and_its_advice_works(chat_run, lose):
+    lose(next(path for path in Path("cache/tokens").iterdir() if path.is_dir()))
+    with pytest.raises(UserError, match="not in .*tokens. Choose a new local_run_dir") as error:
+        helpers.run(CHAT_RUN)
+    advice = [word.strip(",") for word in str(error.value).split() if word.startswith("model.")]
+    went_on = helpers.run([*CHAT_RUN[:-1], "local_run_dir=new", *advice])
+    assert len(advice) == 2 and went_on.series("loss/eval")[0] < 0.68  # it starts ahead of the same reference
+
+
+@pytest.mark.parametrize("text", ['{"prompt": "Q", "chosen": " a", "rejected": " b"}', "{"])
+def test_it_keeps_them_whatever_its_files_hold_but_not_for_other_files(chat_run, text):
+    Path("chats.jsonl").write_text(text + "\n" + text.replace("Q", "R"))
+    with pytest.raises(UserError, match="the data changed|not valid JSON"):
+        helpers.run([*CHAT_RUN, f"datasets=[{shutil.copy('chats.jsonl', 'other.jsonl')}]"])
+    assert_same_run(helpers.run(CHAT_RUN), Run(Path("unbroken")), weights_in(Path("run/step-8")))
+
+
+def test_a_run_of_todays_rules_never_falls_back_to_old_tokens(chat_run):
+    arguments = [*CHAT_RUN[:-1], "local_run_dir=new"]
+    helpers.run(arguments)
+    Path("chats.jsonl").write_text(Path("chats.jsonl").read_text().replace("No", "Never"))
+    with pytest.raises(UserError, match="the data changed since"):
+        helpers.run(arguments)
+
+
+# ---- 6be426d
+
+SECOND = json.loads((RELEASE.parent / "6be426d.json").read_text())
+
+
+@pytest.fixture
+def second(tmp_path, monkeypatch):
+    """The current folder holds what tests/released/freeze.py made."""
+    return unpacked("6be426d", tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("name", SECOND["runs"])
+def test_a_run_resumes_under_its_own_command_with_the_lengths_warm_up_and_tokens_that_it_stored(name, second):
+    start, unbroken = weights_in(second / name / "step-8"), Run(second / "unbroken" / name)
+    tolerance = 0.2 if name == "bfloat16_weights" else 1e-4  # CPUs round it in their own ways
+    for _ in range(2):  # the second from the folder as today's code left it
+        script = Script([*SECOND["runs"][name], f"local_run_dir={name}"], cwd=second).wait()
+        assert script.status == 0 and "Resuming from" in script.out, script.err
+        assert not re.search(r": [1-9]\d* examples computed", script.out) or name == "bfloat16_weights"
+        assert_same_run(Run(second / name), unbroken, start, tolerance)
+        assert Run(second / name).series("lr") == unbroken.series("lr")
+        shutil.rmtree(second / name / "LATEST")
+
+
+@pytest.mark.parametrize("change", ["max_length=256", "warmup_steps=3", "warmup_ratio=0.2", "+learning_rate=1"])
+def test_it_still_refuses_other_settings(change, second):
+    assert "other settings" in Script([*SECOND["runs"]["full"], "local_run_dir=full", change], cwd=second).error()
+
+
+@pytest.mark.parametrize("name", ["lora", "slic", "online_chat"])
+def test_it_is_repeated_with_them_too(name, second):
+    (_, _, *command), _ = prepare_repeat(Path(name), second / "again", [], its_code=False)
+    assert Script(command, cwd=second).wait().status == 0
+    assert_same_run(Run(second / "again"), Run(second / "unbroken" / name), weights_in(second / name / "step-8"))
+
+
+def test_an_online_run_finds_its_own_prompts_among_those_of_other_seeds(second):
+    command = [*SECOND["runs"]["online_chat"], "+sources.own={path: questions.jsonl, chat: false}", "max_length=512"]
+    helpers.run([*command, "seed=1", "local_run_dir=other"])
+    assert len(list(second.glob("cache/tokens/online-*/"))) == 3
+    resumed = helpers.run([*SECOND["runs"]["online_chat"], "local_run_dir=online_chat"])
+    assert_same_run(resumed, Run(second / "unbroken/online_chat"), weights_in(second / "online_chat/step-8"))
+
+
+def test_a_sweep_is_found_finished_and_reported_as_it_was(second, monkeypatch):
+    assert Script(SECOND["sweep"], cwd=second).wait().out.count("has already finished") == 4
+    monkeypatch.setattr("leandpo.evaluation.plots.draw_all", lambda *_: [])
+    report_script.report(["sweep"], second / "report", None, {})
+
+    def columns(folder):
+        rows = [line.split(" | ") for line in (folder / "results.md").read_text().splitlines() if line.startswith("|")]
+        return {cells[0].strip(" |"): [cell.strip(" |") for cell in cells[1:]] for cells in zip(*rows, strict=True)}
+
+    assert columns(second / "unbroken").items() <= columns(second / "report").items()
+
+
+def test_a_loss_that_was_edited_since_an_earlier_release_is_refused(run, tmp_path, monkeypatch):
+    def trained(text, *more):
+        (tmp_path / "own_loss.py").write_text(f"from leandpo.losses import DPO\nclass Mine(DPO):\n    {text}\n")
+        sys.modules.pop("own_loss", None)
+        return run("loss._target_=own_loss.Mine", "eval_every=7", *more)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    cut = cut_back(trained("rate = 1"), 7, tmp_path / "cut")
+    monkeypatch.setattr(code_identity, "RELEASE", "the next")
+    with pytest.raises(UserError, match="the code of the loss changed"):
+        trained("rate = 2", cut)
+    assert trained("rate = 1\nclass Other(Mine): ...", cut).weights()

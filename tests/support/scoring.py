@@ -1,0 +1,80 @@
+"""Scorers on tiny models, and plain forward passes to compare them with."""
+
+import random
+
+import torch
+from helpers import (
+    plain_logps,
+    plain_model,
+    relative_error,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from leandpo.examples import Example
+from leandpo.fixed_shapes import FixedScorer
+from leandpo.logprobs import Scorer
+from leandpo.model.loading import load_model
+from leandpo.model.weights import Source
+
+CANNOT_BE_PACKED = ["bloom", "lfm2", "gpt_oss"]  # ALiBi, convolutions, attention sinks
+CPU = torch.device("cpu")
+
+
+def random_examples(seed, count=4, n_responses=2, longest=14):
+    rng = random.Random(seed)
+
+    def tokens():
+        return rng.choices(range(250), k=rng.choice([1, 2, rng.randint(1, longest), longest]))
+
+    return [Example(tokens(), [tokens() for _ in range(n_responses)]) for _ in range(count)]
+
+
+def probed_scorer(folder, dtype=torch.float32, device=CPU):
+    scorer = Scorer(load_model(Source(str(folder)), torch.float32, n_tokens=0).to(device), device, dtype)
+    if scorer.probe(max_length=64) is None:
+        scorer.use_packed_rows()
+    return scorer
+
+
+def assert_equals_plain_forward(scorer, folder, examples, tolerance=1e-4):
+    plain = plain_model(folder)
+    expected = torch.cat([plain_logps(plain, e.prompt, response) for e in examples for response in e.responses])
+    actual = scorer(examples)[0].cpu()
+    weights = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
+    scorer.zero_grad()
+    (actual @ weights).backward()
+    (expected @ weights).backward()
+    assert actual.dtype == torch.float32
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+    gradients = [{name: p.grad.cpu() for name, p in model.named_parameters()} for model in (scorer.model, plain)]
+    assert relative_error(*gradients) < tolerance
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.shapes = [], []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.names.append(str(function))
+        self.shapes += [result.shape] if isinstance(result, torch.Tensor) else []
+        return result
+
+
+def fixed_scorer(folder, device=CPU):
+    scorer = FixedScorer(load_model(Source(str(folder)), torch.float32, n_tokens=0).to(device), device, torch.float32)
+    assert scorer.probe(max_length=64) is None
+    return scorer
+
+
+@torch.no_grad()
+def plain_sample(model, prompt, draws, temperature, stops=(0,)):
+    tokens = []
+    for draw in draws.tolist():
+        logits = model(torch.tensor([prompt + tokens])).logits[0, -1].double()
+        drawn = logits.argmax() if temperature == 0 else ((logits / temperature).softmax(0).cumsum(0) <= draw).sum()
+        tokens.append(int(drawn))
+        if tokens[-1] in stops:
+            break
+    return tokens
