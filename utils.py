@@ -11,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import hydra
 from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException, OverrideParseException
@@ -19,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from leandpo.cli import one_line_errors
 from leandpo.errors import UserError, did_you_mean
-from leandpo.files import ADVICE
+from leandpo.files import ADVICE, CONFIG_FOLDER
 from leandpo.older_libraries import if_taken
 from leandpo.runtime import command, console, sweep
 from leandpo.runtime.earlier_settings import as_hydra_takes_it
@@ -27,6 +28,10 @@ from leandpo.runtime.folders import get_local_dir, make_folder
 from leandpo.runtime.metrics import METRICS
 from leandpo.runtime.settings import escaped
 from leandpo.runtime.unread_keys import check_added_keys, choices_with, declared_keys
+
+
+def run_with_hydra(main: Callable[[DictConfig], Any], config_name: str) -> None:
+    run_script(hydra.main(str(CONFIG_FOLDER), config_name, None)(run_script(main)))()
 
 
 def run_script(main: Callable[..., None]) -> Callable[..., None]:

@@ -21,6 +21,11 @@ STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 DEFINITIONS = (ast.ClassDef, ast.FunctionDef)
 
 
+def edits() -> list[str]:
+    identities = of_forward_pass(), of_modules(map(importlib.import_module, ("leandpo.sampling", "leandpo.kv_cache")))
+    return list(filter(unless_released, identities))
+
+
 def of_forward_pass() -> str:
     return of_modules(map(importlib.import_module, FORWARD_PASS))
 

@@ -83,6 +83,7 @@ def read_config(run_dir: Path) -> Any:
         raise UserError(f"{run_dir} is a run folder of format {version}: upgrade leandpo to open it")
     if version < 3 and "run_info" in config:
         earlier_settings.upgrade(config)
+        config.run_info.setdefault("code", [{"from": 0}])
     return config
 
 
