@@ -1,8 +1,10 @@
 """Attention over a packed row, plugged into transformers' models by name.
 
-Each segment attends within itself and to its prompt, so the cost follows the examples' own lengths.
+Each segment attends within itself and to its prompt, so the cost follows the examples' own lengths. The sampler, the
+probe and sequence parallelism put their own `attend` among the model's inputs, in place of `attend_in_row`.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,21 +14,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from leandpo.devices import attends_faster_in_float32, causal_kernel_is_linear, fused_kernel_fits, kernel_shares_keys
-from leandpo.long_attention import in_blocks, is_long
-from leandpo.older_libraries import if_taken
+from leandpo import devices
 from leandpo.packing import Segments
 
 PACKED = "leandpo_packed"
 # What models pass that changes nothing here. Dropout is off, and the window comes with the mask.
 IGNORED_KEYWORDS = {"dropout", "position_ids", "use_cache", "sliding_window", "output_attentions"}
 FEATURES = {"s_aux": "attention sinks", "indices": "sparse attention", "position_bias": "a position bias"}
-
-
-class KernelError(RuntimeError):
-    """Our call of the fused kernel failed. That is no reason to blame the model and pad its rows."""
+TAKES_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 shares keys without being told
+BLOCK_QUERIES = 256
+MOST_SCORES = 2**20  # of one head. A segment with no more is computed whole
 
 
 class Unpackable(NotImplementedError):
@@ -40,6 +40,21 @@ class Window:
     size: int | None
 
 
+@dataclass(frozen=True)
+class Layer:
+    """How one layer attends."""
+
+    scale: float
+    window: int | None = None
+    cap: float | None = None
+
+
+def window_as_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Window:
+    if local_size and use_vmap:  # the model lays a rule of its own over the mask, which short rows would not show
+        raise Unpackable("it makes exceptions to its sliding window")
+    return Window(local_size)
+
+
 @torch.compiler.disable  # traced, it would be compiled again for every batch's segments
 def packed_attention(
     module: nn.Module,
@@ -50,17 +65,20 @@ def packed_attention(
     segments: Segments,
     scaling: float | None = None,
     softcap: float | None = None,
+    attend: Callable[..., Tensor] | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     if unknown := [name for name, given in keywords.items() if given is not None and name not in IGNORED_KEYWORDS]:
         raise Unpackable(f"it has {FEATURES.get(unknown[0], f'an attention setting of its own, {unknown[0]}')}")
-    if not query.shape[2] == key.shape[2] == sum(segments.query_lengths):
-        raise Unpackable("its attention does not take one query and one key per token")
     if not isinstance(attention_mask, Window):
         raise Unpackable("it makes its own attention mask")
-    scale = scaling or query.shape[-1] ** -0.5
-    attend = partial(attend_in_segments, segments=segments, scale=scale, window=attention_mask.size, cap=softcap)
-    return in_kernels_dtype(attend, query, key, value)[None], None  # [1, tokens, heads, head size]
+    layer = Layer(scaling or query.shape[-1] ** -0.5, attention_mask.size, softcap)
+    return (attend or attend_in_row)(query, key, value, segments, layer)[None], None
+
+
+def attend_in_row(query: Tensor, key: Tensor, value: Tensor, segments: Segments, layer: Layer) -> Tensor:
+    """From [1, heads, tokens, head size] to [tokens, heads, head size]."""
+    return in_kernels_dtype(partial(attend_in_segments, segments=segments, layer=layer), query, key, value)
 
 
 def in_kernels_dtype(
@@ -94,7 +112,7 @@ def _scale_gradient_between(output: Tensor, inputs: list[Tensor]) -> None:
 
 
 def is_unrounded(value: Tensor) -> bool:
-    """Whether a half-precision model kept attention's inputs in float32, as model/pythia.py does."""
+    """Whether a half-precision model kept attention's inputs in float32, as model/patches.py does for Pythia."""
     return value.dtype == torch.float32 and not value.is_meta and torch.is_autocast_enabled(value.device.type)
 
 
@@ -103,81 +121,78 @@ def centre_of(key: Tensor) -> Tensor:
     return key.detach().mean(2, keepdim=True)
 
 
-def attend_in_segments(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None, cap: float | None
-) -> Tensor:
-    """[tokens, heads, head size] in and out."""
+# ---- From here on, queries, keys, values and outputs are [tokens, heads, head size].
+
+
+def attend_in_segments(query: Tensor, key: Tensor, value: Tensor, segments: Segments, layer: Layer) -> Any:
     if len(segments.key_index) > len(key):  # some prompt serves a second response
         key, value = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
-    if cap is None and fused_kernel_fits(query, value):
-        return _attend_fused(query, key, value, segments, scale, window)
+    if layer.cap is None and devices.fused_kernel_fits(query, value):
+        options: dict[str, Any] = {"enable_gqa": query.shape[1] != key.shape[1]} if TAKES_GQA else {}
+        options["window_size"] = (layer.window - 1 if layer.window else -1, 0)  # causal, aligned to the last key
+        query = query.contiguous()  # the output takes its layout, and would be copied and kept twice
+        offsets = segments.query_offsets, segments.key_offsets
+        longest = max(segments.query_lengths), max(segments.key_lengths)
+        return varlen_attn(query, key, value, *offsets, *longest, scale=layer.scale, **options)
     queries = query.split(segments.query_lengths)
     keys, values = key.split(segments.key_lengths), value.split(segments.key_lengths)
-    return torch.cat([_attend(q, k, v, scale, window, cap) for q, k, v in zip(queries, keys, values, strict=True)])
+    return torch.cat([_attend(q, k, v, layer) for q, k, v in zip(queries, keys, values, strict=True)])
 
 
-def _attend_fused(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
-) -> Any:
-    """All segments in one call, [tokens, heads, head size] in and out."""
-    try:
-        return varlen_attn(
-            query.contiguous(),  # the output takes its layout, and would be copied and kept twice
-            key,
-            value,
-            segments.query_offsets,
-            segments.key_offsets,
-            max(segments.query_lengths),
-            max(segments.key_lengths),
-            scale=scale,
-            window_size=(window - 1 if window else -1, 0),  # causal, aligned to the last key
-            **if_taken(varlen_attn, enable_gqa=query.shape[1] != key.shape[1]),
-        )
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        raise KernelError(f"the fused attention kernel failed: {error}") from error
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
-    """One segment, [length, heads, head size] in and out."""
+def _attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    """One segment."""
     n_queries, n_keys = len(query), len(key)
-    reach, visible = window or n_keys, None  # is_causal is faster, but it aligns the queries with the first keys
-    needs_mask = n_queries < n_keys or reach < n_keys or cap is not None
-    if is_long(query, key) and (needs_mask or not causal_kernel_is_linear(query, value)):
-        return in_blocks(partial(_attend, scale=scale, window=window, cap=cap), query, key, value, window)
+    reach, visible = layer.window or n_keys, None  # is_causal is faster, but it aligns the queries with the first keys
+    needs_mask = n_queries < n_keys or reach < n_keys or layer.cap is not None
+    is_long = n_queries > BLOCK_QUERIES and n_queries * n_keys > MOST_SCORES
+    if is_long and (needs_mask or not devices.causal_kernel_is_linear(query, value)):
+        return in_blocks(partial(_attend, layer=layer), query, key, value, layer.window)
     if needs_mask:
         offset = n_keys - n_queries
         visible = torch.ones(n_queries, n_keys, dtype=torch.bool, device=query.device)
         visible = visible.tril(offset).triu(offset - reach + 1)
-    return attend_where(visible, query, key, value, scale, cap)
+    return attend_where(visible, query, key, value, layer)
 
 
-def attend_where(
-    visible: Tensor | None, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None
-) -> Tensor:
-    """Under a mask of [queries, keys], or else causally. [length, heads, head size] in and out."""
-    if attends_faster_in_float32(query):
+def in_blocks(attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+    """In linear memory: the backward pass computes each block of queries again, so only one block's scores exist."""
+
+    def of_block(block: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return attend(block, keys.to(block.dtype), values.to(block.dtype))
+
+    key, value = key.float(), value.float()  # their gradients are sums over hundreds of blocks
+    outputs, end = [], len(key) - len(query)
+    for block in query.split(BLOCK_QUERIES):  # as in a segment, its queries are the last of its keys
+        start, end = max(0, end - window + 1) if window else 0, end + len(block)
+        visible = key[start:end], value[start:end]
+        outputs.append(checkpoint(of_block, block, *visible, use_reentrant=False, preserve_rng_state=False))
+    return torch.cat(outputs)
+
+
+def attend_where(visible: Tensor | None, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    """Under a mask of [queries, keys], or else causally."""
+    if devices.attends_faster_in_float32(query):
         with torch.autocast(query.device.type, enabled=False):
-            return attend_where(visible, query.float(), key.float(), value.float(), scale, cap).to(query.dtype)
-    if cap is None and key.dtype == torch.float32:
+            return attend_where(visible, query.float(), key.float(), value.float(), layer).to(query.dtype)
+    if layer.cap is None and key.dtype == torch.float32:
         # Softmax ignores what all keys share. Pythia's share so much that the kernel's gradient would be 30% off.
         key = key - key[:1].detach()
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
     groups = query.shape[1] // key.shape[1]
-    if groups > 1 and (cap is not None or not kernel_shares_keys(query)):
-        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
-    if cap is None:
-        output = F.scaled_dot_product_attention(
-            query, key, value, visible, is_causal=visible is None, scale=scale, enable_gqa=groups > 1
-        )
-    else:
-        assert visible is not None
-        scores = cap * torch.tanh(query @ key.mT * (scale / cap))
-        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32)
-        output = weights.to(value.dtype) @ value
-    return output[0].transpose(0, 1)
+    if groups > 1 and (layer.cap is not None or not devices.kernel_shares_keys(query)):
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    return weigh_values(query, key, value, visible, layer)[0].transpose(0, 1)
+
+
+def weigh_values(query: Tensor, key: Tensor, value: Tensor, mask: Any, layer: Layer) -> Tensor:
+    """torch's attention on [rows, heads, tokens, head size], or by hand under a soft cap, which no kernel takes."""
+    if layer.cap is None:
+        options: Any = {"is_causal": mask is None, "enable_gqa": query.shape[1] > key.shape[1]}
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale, **options)
+    scores = layer.cap * torch.tanh(query @ key.mT * (layer.scale / layer.cap))
+    scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
 AttentionInterface.register(PACKED, packed_attention)
-AttentionMaskInterface.register(PACKED, lambda local_size=None, **_: Window(local_size))
+AttentionMaskInterface.register(PACKED, window_as_mask)

@@ -1,6 +1,6 @@
 """Every line that depends on the kind of device: which one a worker gets, its kernels, and its memory.
 
-The CPU and CUDA have calls of their own. Any other kind is an entry in ACCELERATORS, and goes by torch.accelerator.
+Any kind but the CPU is an entry in ACCELERATORS, and goes by torch.accelerator.
 """
 
 import os
@@ -9,20 +9,20 @@ import resource
 import subprocess
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from omegaconf import DictConfig
+from torch import Tensor, accelerator
 from torch.nn.attention import SDPBackend
 
 from leandpo.errors import UserError
 
 OTHER_BUILD = 'install a build of torch for it (docs/gpu.md), or set CUDA_VISIBLE_DEVICES="" to use the CPU'
-CHUNK_TOKENS = {"cpu": 256, "cuda": 1024}  # the LM head's logits at a time. Other accelerators take CUDA's
-TIMED_MATRIX = {"cpu": 768, "cuda": 8192}  # a size at which a matrix product reaches the device's best rate
+CHUNK_TOKENS = {"cpu": 256, "other": 1024}  # the LM head's logits at a time
 # cuDNN's attention, which recent GPUs prefer, makes a new plan for each length, and so for each sampled token.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 HOST = torch.device("cpu")
@@ -58,24 +58,26 @@ ACCELERATORS = {
 }
 
 
+def is_accelerator(device: torch.device) -> bool:
+    return device.type in ACCELERATORS
+
+
 def kind_of(device: torch.device) -> Kind:
     return ACCELERATORS.get(device.type, CPU)
 
 
 def kind_here() -> Kind:
-    """What this machine trains on. Finding it does not start the device."""
     return kind_of(_machines_device())
 
 
 def _machines_device() -> torch.device:
-    found = torch.accelerator.current_accelerator()
-    if found and _is_other(found):
-        return found if torch.accelerator.device_count() else HOST
-    return torch.device("cuda") if torch.cuda.is_available() else HOST
+    """What this machine trains on. Finding it does not start the device."""
+    found = accelerator.current_accelerator()
+    return found if found and is_accelerator(found) and accelerator.device_count() else HOST
 
 
-def _is_other(device: torch.device) -> bool:
-    return is_accelerator(device) and device.type != "cuda"
+def has_fixed_shapes(config: DictConfig) -> bool:
+    return bool(config.fixed_shapes) or kind_here().compiles_each_shape
 
 
 # ---- Starting
@@ -83,51 +85,40 @@ def _is_other(device: torch.device) -> bool:
 
 def count_gpus() -> int:
     """The devices that train.py can start workers on."""
-    if _is_other(_machines_device()):
-        return 0 if kind_here().needs_torchrun else torch.accelerator.device_count()
-    # torch counts GPUs that its CUDA cannot start, and would then quietly compute on the CPU.
-    n_gpus = torch.cuda.device_count()
+    device = _machines_device()
+    n_gpus = accelerator.device_count() if is_accelerator(device) and not kind_of(device).needs_torchrun else 0
     with warnings.catch_warnings(action="ignore"):
-        if n_gpus and not torch.cuda.is_available():
-            raise UserError(
-                f"this machine has {n_gpus} GPU(s), but torch's CUDA {torch.version.cuda} cannot start. "
-                f"The driver may be too old: {OTHER_BUILD}"
-            )
+        if device.type == "cuda" and not accelerator.is_available():  # torch also counts those that it cannot start
+            problem = f"this machine has {n_gpus} GPU(s), but torch's CUDA {torch.version.cuda} cannot start"
+            raise UserError(f"{problem}. The driver may be too old: {OTHER_BUILD}")
     return n_gpus
 
 
 def describe_machine() -> dict[str, object]:
     """It asks the driver's own tool for the GPUs, so as not to start CUDA in the launcher."""
-    gpus, cpu = [], None
+    gpus = []
     with suppress(OSError, subprocess.SubprocessError):
         query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
         gpus = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
-    with suppress(OSError):
-        cpu = next(iter(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())), None)
-    memory_gb = round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9, 1)
+    cpu, memory_gb = _from_proc("cpuinfo", r"model name\s*: (.*)"), round(_installed_memory() / 1e9, 1)
     return {"cpu": cpu, "cores": os.cpu_count(), "memory_gb": memory_gb, "gpus": gpus, "cuda": torch.version.cuda}
 
 
 def default_device() -> torch.device:
-    """For a script that samples on one. Finding it does not start CUDA."""
-    return HOST if kind_here().compiles_each_shape else _machines_device()
+    """For a script that samples on one."""
+    return HOST if kind_here().compiles_each_shape or not accelerator.is_available() else _machines_device()
 
 
 def claim(local_rank: int) -> str:
     """Give this worker its device. Returns the backend for its process group."""
-    device = _machines_device()
-    if device.type == "cuda":
-        torch.cuda.set_device(local_rank)
-    elif is_accelerator(device) and not kind_of(device).needs_torchrun:
-        torch.accelerator.set_device_index(local_rank)
-    return kind_of(device).backend
+    if count_gpus():
+        accelerator.set_device_index(local_rank)
+    return kind_here().backend
 
 
 def claimed_device() -> torch.device:
     device = _machines_device()
-    if _is_other(device):
-        return torch.device(device.type, torch.accelerator.current_device_index())
-    return torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else HOST
+    return torch.device(device.type, accelerator.current_device_index()) if is_accelerator(device) else HOST
 
 
 def loss_device(device: torch.device) -> torch.device:
@@ -137,36 +128,27 @@ def loss_device(device: torch.device) -> torch.device:
 
 def in_this_thread(device: torch.device) -> AbstractContextManager:
     """A new thread starts on the first GPU."""
-    if _is_other(device):
-        return torch.accelerator.device_index(device.index)
-    return torch.cuda.device(device.index) if device.type == "cuda" else nullcontext()
-
-
-def is_accelerator(device: torch.device) -> bool:
-    return device.type in ACCELERATORS
+    return accelerator.device_index(device.index)
 
 
 def name_of(device: torch.device) -> str:
-    if _is_other(device):
-        return torch.get_device_module(device.type).get_device_properties().name
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return torch.get_device_module(device.type).get_device_properties().name if is_accelerator(device) else "CPU"
 
 
 def set_up(device: torch.device, tf32: bool) -> None:
-    if _is_other(device):
+    if device.type == "cuda":
+        try:
+            torch.ones(1, device=device).sum().item()
+        except RuntimeError as error:
+            if "no kernel image" not in str(error):
+                raise
+            problem = f"torch {torch.__version__} has no kernels for the {name_of(device)}"
+            raise UserError(f"{problem}: {OTHER_BUILD}") from None
+        torch.backends.cuda.matmul.allow_tf32 = tf32
+        # For good, not in a context, since a recomputed block has to choose the kernel that its forward pass chose.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    elif is_accelerator(device):
         torch.set_float32_matmul_precision("highest")  # a TPU would round float32 products to bfloat16
-    if device.type != "cuda":
-        return
-    try:
-        torch.ones(1, device=device).sum().item()
-    except RuntimeError as error:
-        if "no kernel image" not in str(error):
-            raise
-        raise UserError(f"torch {torch.__version__} has no kernels for the {name_of(device)}: {OTHER_BUILD}") from None
-    torch.backends.cuda.matmul.allow_tf32 = tf32
-    # cuDNN's attention makes a new plan for each length. It is off for good, not in a context, since a recomputed
-    # block has to choose the kernel that its forward pass chose.
-    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 # ---- Kernels
@@ -196,20 +178,13 @@ def multiplies_into_float32(device: torch.device) -> bool:
 
 
 def emulates_bfloat16(device: torch.device) -> bool:
-    """A GPU from before Ampere."""
     return device.type == "cuda" and not has_bfloat16_kernels(device)
 
 
 def fused_kernel_fits(query: Tensor, value: Tensor) -> bool:
     """FlashAttention needs half precision, an Ampere or newer GPU, and one modest head size."""
-    size = query.shape[-1]
-    return (
-        has_bfloat16_kernels(query.device)
-        and query.dtype in (torch.bfloat16, torch.float16)
-        and size == value.shape[-1]
-        and size % 8 == 0
-        and size <= 256
-    )
+    size_fits = query.shape[-1] == value.shape[-1] and query.shape[-1] in range(8, 257, 8)
+    return size_fits and query.dtype in (torch.bfloat16, torch.float16) and has_bfloat16_kernels(query.device)
 
 
 def attends_faster_in_float32(query: Tensor) -> bool:
@@ -238,15 +213,7 @@ def compiled(function: Callable, device: torch.device, fixed_shapes: bool) -> Ca
 def run_queued(device: torch.device) -> None:
     """Before only one worker reads a result. A device that compiles may put off a collective that nobody reads."""
     if kind_of(device).compiles_each_shape:
-        torch.accelerator.synchronize()
-
-
-def chunk_tokens(device: torch.device) -> int:
-    return CHUNK_TOKENS.get(device.type, CHUNK_TOKENS["cuda"])
-
-
-def timed_matrix(device: torch.device) -> int:
-    return TIMED_MATRIX.get(device.type, TIMED_MATRIX["cuda"])
+        accelerator.synchronize()
 
 
 def random_states(device: torch.device) -> list[bytes]:
@@ -277,7 +244,7 @@ def to_device(values: Sequence | np.ndarray | Tensor, device: torch.device, dtyp
 
 @contextmanager
 def saving_on_the_host(device: torch.device) -> Iterator[None]:
-    """What autograd saves for the backward pass. Both copies go in the device's queue, so the host does not wait."""
+    """What autograd saves. Unlike with torch's save_on_cpu, the host waits for neither copy."""
 
     def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
         return tensor.detach().to(HOST, non_blocking=device.type == "cuda"), tensor.device
@@ -289,42 +256,36 @@ def saving_on_the_host(device: torch.device) -> Iterator[None]:
 def wait_until_copied(tensor: Tensor) -> None:
     """Before overwriting an offloaded tensor, from which the GPU may still be copying."""
     if tensor.is_pinned():
-        torch.get_device_module(_machines_device().type).synchronize()
-
-
-def gpu_memory(device: torch.device) -> int:
-    return torch.get_device_module(device.type).get_device_properties(device).total_memory
+        accelerator.synchronize()
 
 
 def free_memory(device: torch.device, n_workers: int) -> int:
     """The bytes that one worker could still allocate. Workers on a CPU share the machine's."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    if _is_other(device):
-        return torch.accelerator.get_memory_info()[0]
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return (_from_proc("meminfo", "MemAvailable") or installed) // n_workers
+    if is_accelerator(device):
+        cached = accelerator.memory_reserved() - accelerator.memory_allocated() if device.type == "cuda" else 0
+        return accelerator.get_memory_info()[0] + cached
+    kilobytes = _from_proc("meminfo", r"MemAvailable:\s*(\d+)")
+    return (1024 * int(kilobytes) if kilobytes else _installed_memory()) // n_workers
 
 
 def restart_peak_memory(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    elif _is_other(device):
-        torch.accelerator.reset_peak_memory_stats()
+    if is_accelerator(device):
+        accelerator.reset_peak_memory_stats()
 
 
 def peak_memory(device: torch.device) -> int:
     """In bytes: a GPU's tensors since `restart_peak_memory`, or all that a CPU's process has held at once."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    if _is_other(device):
-        return torch.accelerator.max_memory_allocated()
-    # getrusage comes second, as it starts from the parent's peak.
-    return _from_proc("self/status", "VmHWM") or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if is_accelerator(device):
+        return accelerator.max_memory_allocated()
+    kilobytes = _from_proc("self/status", r"VmHWM:\s*(\d+)")  # first, as getrusage starts from the parent's peak
+    return 1024 * int(kilobytes or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
-def _from_proc(file: str, field: str) -> int | None:
+def _installed_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _from_proc(file: str, pattern: str) -> str | None:
     with suppress(OSError, IndexError):  # sandboxed kernels leave some out
-        return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc", file).read_text())[0])
+        return re.findall(pattern, Path("/proc", file).read_text())[0]
     return None

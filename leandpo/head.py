@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from leandpo.devices import chunk_tokens
+from leandpo.devices import CHUNK_TOKENS
 
 VocabTerm = Callable[[Tensor, Tensor], Tensor]
 
@@ -23,13 +23,13 @@ class Logits:
     softcap: float | None = None
 
     def chunks(self) -> list[slice]:
-        size = chunk_tokens(self.hidden.device)
+        size = CHUNK_TOKENS.get(self.hidden.device.type, CHUNK_TOKENS["other"])
         return [slice(start, start + size) for start in range(0, len(self.hidden), size)]
 
     def __getitem__(self, rows: slice) -> Tensor:
-        """[rows, V] in float32."""
+        """[rows, V] in float32, which the caller may overwrite."""
         if self.weight is None:
-            return self.hidden[rows].float()
+            return self.hidden[rows].to(torch.float32, copy=True)
         logits = _matmul(self.hidden[rows], self.weight.T)
         if self.bias is not None:
             logits += self.bias
@@ -69,7 +69,6 @@ class _TokenLogps(torch.autograd.Function):
         logps, normalisers = torch.empty(2, len(targets), device=hidden.device)
         for rows in logits.chunks():
             chunk = logits[rows]
-            chunk = chunk.clone() if weight is None else chunk  # it is overwritten below
             largest = chunk.amax(1, keepdim=True)
             picked = chunk.sub_(largest).gather(1, targets[rows, None])[:, 0]
             log_total = chunk.exp_().sum(1).log()
@@ -87,7 +86,6 @@ class _TokenLogps(torch.autograd.Function):
         grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for rows in logits.chunks():
             chunk = logits[rows]
-            chunk = chunk.clone() if weight is None else chunk
             slope = None if ctx.softcap is None else 1 - (chunk / ctx.softcap) ** 2
             # d logp / d logits = one-hot(target) - softmax(logits)
             grad = chunk.sub_(normalisers[rows, None]).exp_().mul_(-grad_logps[rows, None])

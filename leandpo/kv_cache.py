@@ -6,18 +6,15 @@
 So a step reads a prompt's keys once, in one call for all rows. Only attention sees the places of finished samples.
 """
 
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from torch import Tensor
 
-from leandpo.attention import Window, attend_in_segments, centre_of, in_kernels_dtype, is_unrounded
+from leandpo.attention import Layer, attend_in_segments, centre_of, in_kernels_dtype, is_unrounded, weigh_values
 from leandpo.devices import to_device
-
-CACHED = "leandpo_cached"
+from leandpo.packing import Segments
 
 
 class SharedCache:
@@ -25,98 +22,72 @@ class SharedCache:
         """For prompts of these lengths, with up to `n_slots` samples each."""
         self.lengths, self.width = np.array(lengths), max(lengths)
         self.n_slots, self.n_steps, self.device = n_slots, n_steps, device
-        self.prompt_of_row = np.arange(len(lengths))
+        self.prompt_of_row, self.step = np.arange(len(lengths)), -1
         self.layers: list[list[Tensor]] = []  # keys and values, each [rows, key heads, columns, head size]
-        self.centres: dict[nn.Module, Tensor] = {}  # by layer: all its keys have to lose the same one
-        self.step = -1
-        self.in_prompts = to_device(np.flatnonzero(np.arange(self.width) < self.lengths[:, None]), device)
+        self.centres: list[Tensor | None] = []  # by layer: all its keys have to lose the same one
+        self.places = to_device(np.flatnonzero(np.arange(self.width) < self.lengths[:, None]), device)
 
-    def add_prompts(self, *keys_and_values: Tensor) -> None:
-        """One layer's, each [packed tokens, key heads, head size]."""
-        self.layers.append([])
-        for states in keys_and_values:
+    def attend_in_prompts(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments, layer: Layer) -> Tensor:
+        """The `attend` of the first pass, over the prompts' packed row."""
+
+        def stored(states: Tensor) -> Tensor:
             _, heads, size = states.shape
-            stored = states.new_empty(len(self.lengths), heads, self.width + self.n_slots * self.n_steps, size)
-            stored[:, :, : self.width] = self._by_row(states, self.in_prompts, self.width)
-            self.layers[-1].append(stored)
+            columns = states.new_empty(len(self.lengths), heads, self.width + self.n_slots * self.n_steps, size)
+            columns[:, :, : self.width] = self._by_row(states, self.width)
+            return columns
+
+        def store_and_attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            self.layers.append([stored(key), stored(value)])
+            return attend_in_segments(query, key, value, segments, layer)
+
+        self.centres.append(centre_of(key) if is_unrounded(value) else None)
+        return in_kernels_dtype(store_and_attend, query, key, value, self.centres[-1])
 
     def start_step(self, prompts: np.ndarray, slots: np.ndarray) -> Tensor:
         """Given each unfinished sample's prompt and slot. Returns the positions of the tokens that they feed in."""
         unfinished = np.isin(self.prompt_of_row, prompts)
         if unfinished.sum() <= len(unfinished) / 2:  # copying the cache pays only now and then
-            self.prompt_of_row, kept = (
-                self.prompt_of_row[unfinished],
-                to_device(np.flatnonzero(unfinished), self.device),
-            )
+            self.prompt_of_row = self.prompt_of_row[unfinished]
+            kept = to_device(np.flatnonzero(unfinished), self.device)
             for layer in self.layers:
                 layer[:] = [stored.index_select(0, kept) for stored in layer]
         self.step += 1
         self.places = to_device(np.searchsorted(self.prompt_of_row, prompts) * self.n_slots + slots, self.device)
-        self.layers_to_come = iter(self.layers)
+        self.layers_to_come = zip(self.layers, self.centres, strict=True)
         self.masks: dict[tuple[int | None, int], Tensor] = {}
         return to_device(self.lengths[prompts] + self.step, self.device)
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
-    ) -> Tensor:
-        """For the next layer. [samples, heads, head size] in and out."""
-        keys, values = next(self.layers_to_come)
+    def attend_in_step(self, query: Tensor, key: Tensor, value: Tensor, _: None, layer: Layer) -> Tensor:
+        """The `attend` of each later pass, over one token for each sample."""
+        stored, centre = next(self.layers_to_come)
+        return in_kernels_dtype(partial(self._attend, stored, layer), query, key, value, centre)
+
+    def _attend(self, stored: list[Tensor], layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """[samples, heads, head size] in and out."""
         end, groups = self.width + (self.step + 1) * self.n_slots, query.shape[1] // key.shape[1]
-        for stored, new in ((keys, key), (values, value)):
-            stored[:, :, end - self.n_slots : end] = self._by_row(new, self.places, self.n_slots)
-        keys, values = keys[:, :, :end], values[:, :, :end]
+        keys, values = (columns[:, :, :end] for columns in stored)
+        keys[:, :, -self.n_slots :] = self._by_row(key, self.n_slots)
+        values[:, :, -self.n_slots :] = self._by_row(value, self.n_slots)
         # Heads that share keys count as further queries: [rows, key heads, groups × slots, head size].
-        queries = self._by_row(query, self.places, self.n_slots).unflatten(1, (-1, groups)).flatten(2, 3)
-        if (window, groups) not in self.masks:
-            self.masks[window, groups] = self._mask(window, query.dtype).repeat(1, 1, groups, 1)
-        mask = self.masks[window, groups]
-        if cap is None:
-            output = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
-        else:
-            scores = cap * torch.tanh(queries @ keys.mT * (scale / cap)) + mask
-            output = scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
+        queries = self._by_row(query, self.n_slots).unflatten(1, (-1, groups)).flatten(2, 3)
+        if (layer.window, groups) not in self.masks:
+            self.masks[layer.window, groups] = self._mask(end, layer.window).to(query.dtype).repeat(1, 1, groups, 1)
+        output = weigh_values(queries, keys, values, self.masks[layer.window, groups], layer)
         by_place = output.unflatten(2, (groups, -1)).flatten(1, 2).transpose(1, 2).flatten(0, 1)
         return by_place.index_select(0, self.places)
 
-    def _by_row(self, states: Tensor, places: Tensor, width: int) -> Tensor:
+    def _by_row(self, states: Tensor, width: int) -> Tensor:
         """[n, heads, head size] to [rows, heads, width, head size], with zeros in the other places."""
-        padded = states.new_zeros(len(self.prompt_of_row) * width, *states.shape[1:]).index_copy_(0, places, states)
-        return padded.unflatten(0, (-1, width)).transpose(1, 2)
+        padded = states.new_zeros(len(self.prompt_of_row) * width, *states.shape[1:])
+        return padded.index_copy_(0, self.places, states).unflatten(0, (-1, width)).transpose(1, 2)
 
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """[rows, 1, slots, columns so far], to add to the scores."""
+    def _mask(self, n_columns: int, window: int | None) -> Tensor:
+        """[rows, 1, slots, columns], to add to the scores."""
         lengths = to_device(self.lengths[self.prompt_of_row], self.device)[:, None, None, None]
-        columns = torch.arange(self.width + (self.step + 1) * self.n_slots, device=self.device)
+        columns = torch.arange(n_columns, device=self.device)
         sampled, slots = columns - self.width, torch.arange(self.n_slots, device=self.device)[:, None]
         visible = torch.where(sampled < 0, columns < lengths, sampled % self.n_slots == slots)
         if window:
             positions = torch.where(sampled < 0, columns, lengths + sampled // self.n_slots)
             visible &= lengths + self.step - positions < window
-        return torch.where(visible, 0.0, -torch.inf).to(dtype)
-
-
-@torch.compiler.disable
-def cached_attention(
-    module: nn.Module,
-    query: Tensor,  # [1, heads, tokens, head size]: all prompts' tokens, or later one token for each sample
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Window,
-    shared_cache: SharedCache,
-    **keywords: Any,
-) -> tuple[Tensor, None]:
-    settings = keywords.get("scaling") or query.shape[-1] ** -0.5, attention_mask.size, keywords.get("softcap")
-
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if "segments" not in keywords:
-            return shared_cache.attend(query, key, value, *settings)
-        shared_cache.add_prompts(key, value)
-        return attend_in_segments(query, key, value, keywords["segments"], *settings)
-
-    if "segments" in keywords and is_unrounded(value):
-        shared_cache.centres[module] = centre_of(key)
-    return in_kernels_dtype(attend, query, key, value, shared_cache.centres.get(module))[None], None
-
-
-AttentionInterface.register(CACHED, cached_attention)
-AttentionMaskInterface.register(CACHED, lambda local_size=None, **_: Window(local_size))
+        return torch.where(visible, 0.0, -torch.inf)

@@ -35,7 +35,7 @@ class Segments:
 
 @dataclass(frozen=True)
 class Rows:
-    inputs: dict[str, Tensor | Segments]  # the model's keyword arguments
+    inputs: dict[str, Any]  # the model's keyword arguments
     predictors: Tensor  # [n] the flattened position whose output predicts each response token
     targets: Tensor  # [n] the response tokens
 
@@ -60,20 +60,10 @@ def packed_row(examples: Sequence[Example], device: torch.device) -> Rows:
                 query_lengths.append(n_queries)
                 key_lengths.append(len(prompt) + len(own))
                 key_index += [*prompt, *own]
-    segments = Segments(
-        query_lengths,
-        key_lengths,
-        to_device(key_index, device),
-        to_device([0, *accumulate(query_lengths)], device, torch.int32),
-        to_device([0, *accumulate(key_lengths)], device, torch.int32),
-    )
-    input_ids = to_device([tokens], device)
-    inputs: dict[str, Tensor | Segments] = {
-        "input_ids": input_ids,
-        "position_ids": to_device([positions], device),
-        "attention_mask": torch.ones_like(input_ids),  # without one, transformers reads position_ids on the host
-        "segments": segments,
-    }
+    offsets = [to_device([0, *accumulate(lengths)], device, torch.int32) for lengths in (query_lengths, key_lengths)]
+    inputs: dict[str, Any] = {"input_ids": to_device([tokens], device), "position_ids": to_device([positions], device)}
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])  # or transformers reads position_ids on the host
+    inputs["segments"] = Segments(query_lengths, key_lengths, to_device(key_index, device), *offsets)
     return Rows(inputs, to_device(predictors, device), response_tokens(examples, device))
 
 
@@ -87,11 +77,8 @@ def padded_rows(examples: Sequence[Example], device: torch.device) -> Rows:
     for row, (prompt, response) in enumerate(texts):
         first = row * input_ids.shape[1] + len(prompt) - 1
         predictors += range(first, first + len(response))
-    return Rows(
-        {"input_ids": to_device(input_ids, device), "attention_mask": to_device(mask, device)},
-        to_device(predictors, device),
-        response_tokens(examples, device),
-    )
+    inputs = {"input_ids": to_device(input_ids, device), "attention_mask": to_device(mask, device)}
+    return Rows(inputs, to_device(predictors, device), response_tokens(examples, device))
 
 
 def response_tokens(examples: Sequence[Example], device: torch.device) -> Tensor:

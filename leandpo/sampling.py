@@ -5,30 +5,33 @@ Each token is found from one given number in [0, 1), so a sample does not depend
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.attention import sdpa_kernel
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from leandpo.architecture import attention_named, max_positions
+from leandpo.architecture import max_positions
+from leandpo.attention import attend_in_row
+from leandpo.batching import split_evenly
 from leandpo.devices import WITHOUT_CUDNN, to_device
 from leandpo.examples import Example
-from leandpo.kv_cache import CACHED, SharedCache
-from leandpo.packing import Rows, packed_row
-from leandpo.stop_tokens import stop_token_ids
-
-if TYPE_CHECKING:
-    from leandpo.logprobs import Scorer
+from leandpo.head import Logits
+from leandpo.kv_cache import SharedCache
+from leandpo.packing import packed_row, padded_rows
+from leandpo.parallel import World, gather, largest
+from leandpo.progress import progress_of
 
 SAMPLING_TOKENS = 16384  # as in the configs
 SAMPLE_TOKENS = 512
 SHARED_AT_LEAST = 8  # samples in a row of the cache, if they fit
-ONE_TOKEN = Example([0], [[0]])
+Prompts = Sequence[list[int]]
 
 
 @dataclass(frozen=True)
@@ -37,15 +40,16 @@ class Continuation:
     logp: float  # of all of them, as the scorer would give it
 
 
+@dataclass
 class Pace:
     """What the sampler tells of its work. Workers that hold parts of one model use it to keep in step."""
 
-    def anyone_needs_a_pass(self, this_worker_does: bool) -> bool:
-        """Asked before each forward pass, and after the last."""
-        return this_worker_does
+    advance: Callable[[int], object] = lambda _: None  # by the given numbers that are used, or no longer needed
+    is_sharded: bool = False
 
-    def advance(self, n_draws: int) -> None:
-        """So many more of the given numbers are used, or no longer needed."""
+    def anyone_needs_a_pass(self, this_worker_does: bool) -> bool:
+        """FSDP gathers weights from all workers, so one that has finished has to go on making passes."""
+        return largest(this_worker_does)[0] > 0 if self.is_sharded else this_worker_does
 
 
 def sample_length(longest_response: int, max_length: int) -> int:
@@ -53,45 +57,140 @@ def sample_length(longest_response: int, max_length: int) -> int:
     return min(max(SAMPLE_TOKENS, longest_response), max_length - 1)
 
 
-@torch.no_grad()
-@torch.compiler.set_stance("force_eager")
-def draw_samples(
-    scorer: "Scorer",
+def sample_together(
+    scorer: Any,
+    world: World,
     tokenizer: PreTrainedTokenizerBase,
-    prompts: Sequence[list[int]],
-    draws: Tensor,  # [prompts, most new tokens] float64
-    temperature: float = 1.0,
-    max_tokens: int = SAMPLING_TOKENS,
-    pace: Pace | None = None,
-    max_length: int | None = None,  # of a sample with its prompt. None: the model's positions
-) -> list[Continuation]:
-    """One for each of `prompts`, in which a prompt stands once for every sample that is wanted of it."""
-    pace, drawn, draws = pace or Pace(), dict[int, Continuation](), draws.to(scorer.device)
-    positions, lengths = max_positions(scorer.model.config) or sys.maxsize, np.array(list(map(len, prompts)), int)
-    rooms = ((max_length or positions) - lengths).clip(1, draws.shape[1])
-    if not scorer.packed and lengths.max(initial=0) + rooms.max(initial=0) > positions:
-        max_tokens = 1  # one at a time, or a long prompt's padded row would run on past the model's positions
-    for rows in within_budget(prompts, rooms.max(initial=1), max_tokens, shares_rows=scorer.packed):
-        indices = [index for row in rows for index in row]
-        own_draws = draws.index_select(0, to_device(indices, scorer.device))[:, : rooms[indices].max()]
-        pace.advance(len(indices) * draws.shape[1] - own_draws.numel())
-        if scorer.packed:
-            counts, distinct = list(map(len, rows)), [prompts[row[0]] for row in rows]
-            stops = stop_token_ids(tokenizer)
-            samples = _decode(scorer, stops, distinct, counts, own_draws, rooms[indices], temperature, pace)
+    prompts: Prompts,
+    draws: Tensor,  # [prompts, samples, most new tokens]
+    temperature: float,
+    max_length: int,
+    max_tokens: int | None,
+    kept_whole: Callable[[Any, int], AbstractContextManager],
+) -> list[list[Continuation]]:
+    """Each worker draws for some of the prompts, and all get each prompt's samples. All have to call it alike."""
+    (_, n_samples, n_new), max_tokens = draws.shape, max_tokens or SAMPLING_TOKENS
+    lengths = [len(prompt) + n_samples * n_new for prompt in prompts]
+    own = split_evenly(lengths, world.dp_size * world.cp_size, 1, None)[world.mesh.get_local_rank("dp")]
+    repeated, own_draws = [prompts[index] for index in own for _ in range(n_samples)], draws[own].flatten(0, 1)
+    longest = min(max(map(len, prompts)) + n_new, max_length)
+    cached_tokens = min(len(prompts) * n_samples * longest, max(max_tokens, longest))
+
+    bar = progress_of("Sampling", "token", brief=True, total=own_draws.numel(), disable=not world.is_main)
+    with bar, kept_whole(scorer, cached_tokens):
+        pace = Pace(bar.update, is_sharded=isinstance(scorer, FSDPModule))
+        drawn = scorer.draw_samples(tokenizer, repeated, own_draws, temperature, max_tokens, pace, max_length)
+    shares = gather({index: drawn[n * n_samples : (n + 1) * n_samples] for n, index in enumerate(own)})
+    by_prompt = {index: samples for share in shares for index, samples in share.items()}
+    return [by_prompt[index] for index in range(len(prompts))]
+
+
+@dataclass
+class Sampler:
+    model: Any
+    forward: Callable[..., Logits]  # as Scorer.logits_at
+    is_packed: bool
+    stops: list[int]
+    pad: int
+    temperature: float
+    scored_at: float  # the temperature of the log-probabilities
+    pace: Pace
+
+    @torch.no_grad()
+    @torch.compiler.set_stance("force_eager")
+    @sdpa_kernel(WITHOUT_CUDNN)
+    def draw(self, prompts: Prompts, draws: Tensor, max_tokens: int, max_length: int | None) -> list[Continuation]:
+        positions, lengths = max_positions(self.model.config) or sys.maxsize, np.array(list(map(len, prompts)), int)
+        rooms = ((max_length or positions) - lengths).clip(1, draws.shape[1])  # the most new tokens of each sample
+        if not self.is_packed and lengths.max(initial=0) + rooms.max(initial=0) > positions:
+            max_tokens = 1  # one at a time, or a long prompt's padded row would run on past the model's positions
+        drawn: dict[int, Continuation] = {}
+        for rows in within_budget(prompts, rooms.max(initial=1), max_tokens, shares_rows=self.is_packed):
+            indices, distinct = [index for row in rows for index in row], [prompts[row[0]] for row in rows]
+            own_draws = draws.index_select(0, to_device(indices, draws.device))[:, : rooms[indices].max()]
+            self.pace.advance(len(indices) * draws.shape[1] - own_draws.numel())
+            if self.is_packed:
+                # Autocast keeps its copies of the weights until the outermost context ends, which is the scorer's.
+                with torch.autocast(draws.device.type, enabled=False):
+                    samples = self._decode(distinct, list(map(len, rows)), own_draws, rooms[indices])
+            else:
+                samples = self._generate(distinct, own_draws, rooms[indices])
+            drawn.update(zip(indices, samples, strict=True))
+        while self.pace.anyone_needs_a_pass(False):  # any pass gathers the same weights
+            idle = (packed_row if self.is_packed else padded_rows)([Example([0], [[0]])], draws.device)
+            self.forward(idle.inputs | ({"attend": attend_in_row} if self.is_packed else {}), idle.predictors)
+        return [drawn[index] for index in range(len(prompts))]
+
+    def _next_tokens(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """From [n, V] and [n], the tokens and their log-probabilities, each [n]."""
+        if self.temperature:
+            cumulative = (logits / self.temperature).softmax(1).cumsum(1, dtype=torch.float64)
+            tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
+            tokens = tokens.clamp(max=logits.shape[1] - 1)
         else:
-            with scorer.autocast():
-                own = [prompts[index] for index in indices]
-                samples = _generate(scorer, tokenizer, own, own_draws, rooms[indices], temperature, pace)
-        drawn.update(zip(indices, samples, strict=True))
-    while pace.anyone_needs_a_pass(False):
-        scorer.logits([ONE_TOKEN])  # which gathers the same weights as any other pass
-    return [drawn[index] for index in range(len(prompts))]
+            tokens = logits.argmax(1, keepdim=True)
+        return tokens[:, 0], (logits / self.scored_at).log_softmax(1).gather(1, tokens)[:, 0]
+
+    def _decode(self, prompts: Prompts, counts: list[int], draws: Tensor, rooms: np.ndarray) -> list[Continuation]:
+        """One packed pass over the prompts, then passes over a row that holds one token for each unfinished sample."""
+        device, n_steps = draws.device, draws.shape[1]
+        prompt_of, slot_of = np.repeat(np.arange(len(prompts)), counts), np.concatenate([np.arange(n) for n in counts])
+        cache = SharedCache(list(map(len, prompts)), max(counts), n_steps - 1, device)
+        samples: list[list[int]] = [[] for _ in draws]
+        unfinished, logps, logits = np.arange(len(draws)), draws.new_zeros(len(draws)), None
+        row = packed_row([Example(prompt, [[0]]) for prompt in prompts], device)
+        inputs = row.inputs | {"attend": cache.attend_in_prompts}
+        predictors = row.predictors.index_select(0, to_device(prompt_of, device))
+        for step in range(n_steps):
+            self.pace.anyone_needs_a_pass(True)
+            logits, indices = self.forward(inputs, predictors, logits), to_device(unfinished, device)
+            numbers = draws[:, step].index_select(0, indices)
+            drawn = [self._next_tokens(logits[part], numbers[part]) for part in logits.chunks()]
+            tokens, token_logps = map(torch.cat, zip(*drawn, strict=True))
+            logps.index_add_(0, indices, token_logps.double())
+            ids = np.array(tokens.tolist())  # the step's one wait for the device
+            for index, token in zip(unfinished, ids.tolist(), strict=True):
+                samples[index].append(token)
+            goes_on = ~np.isin(ids, self.stops) & (step + 1 < rooms[unfinished])
+            self.pace.advance(int(np.where(goes_on, 1, n_steps - step).sum()))
+            if not goes_on.any():
+                break
+            unfinished, fed = unfinished[goes_on], to_device(ids[goes_on], device)[None]
+            positions = cache.start_step(prompt_of[unfinished], slot_of[unfinished])
+            inputs = {"input_ids": fed, "position_ids": positions[None], "attention_mask": torch.ones_like(fed)}
+            inputs |= {"segments": None, "attend": cache.attend_in_step}
+            predictors = torch.arange(len(unfinished), device=device)
+        return list(map(Continuation, samples, logps.tolist()))
+
+    def _generate(self, prompts: Prompts, draws: Tensor, rooms: np.ndarray) -> list[Continuation]:
+        """For a model that cannot take packed rows: its own `generate`, on one left-padded row per sample."""
+        width, logps = max(map(len, prompts)), torch.zeros_like(draws)
+        input_ids = to_device([[self.pad] * (width - len(prompt)) + prompt for prompt in prompts], draws.device)
+        mask = to_device([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], draws.device)
+
+        def keep_drawn_token(so_far: Tensor, logits: Tensor) -> Tensor:
+            step = so_far.shape[1] - width
+            tokens, logps[:, step] = self._next_tokens(logits, draws[:, step])
+            return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
+
+        def announce_pass(*_: object) -> None:
+            self.pace.anyone_needs_a_pass(True)
+
+        # generate() takes whatever is not set from the model's own settings, such as a repetition penalty.
+        settings = GenerationConfig(do_sample=False, eos_token_id=self.stops, pad_token_id=self.pad, use_cache=True)
+        self.model.generation_config = settings
+        options = {"attention_mask": mask, "max_new_tokens": draws.shape[1], "logits_processor": [keep_drawn_token]}
+        with self.model.register_forward_pre_hook(announce_pass):  # synced_gpus would need every worker to generate
+            output = self.model.generate(input_ids, synced_gpus=False, **options)
+        self.pace.advance(draws.numel())
+        continuations = []
+        for tokens, of_tokens, room in zip(output[:, width:].tolist(), logps.tolist(), rooms, strict=True):
+            end = next((position + 1 for position, token in enumerate(tokens[:room]) if token in self.stops), room)
+            continuations.append(Continuation(tokens[:end], sum(of_tokens[:end])))
+        return continuations
 
 
-def within_budget(
-    prompts: Sequence[list[int]], n_new: int, max_tokens: int, shares_rows: bool
-) -> Iterator[list[list[int]]]:
+def within_budget(prompts: Prompts, n_new: int, max_tokens: int, shares_rows: bool) -> Iterator[list[list[int]]]:
     """The rows of one cache after another, each with the indices of equal prompts. Too long a sample goes alone."""
     equal: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for index, prompt in enumerate(prompts):
@@ -108,107 +207,3 @@ def within_budget(
                 rows = rows[-1:]
     if rows:
         yield rows
-
-
-def next_tokens(logits: Tensor, draws: Tensor, temperature: float, scored_at: float = 1.0) -> tuple[Tensor, Tensor]:
-    """From [n, V] and [n], the tokens and their log-probabilities at the temperature `scored_at`, each [n]."""
-    if temperature:
-        cumulative = (logits / temperature).softmax(1).cumsum(1, dtype=torch.float64)
-        tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
-        tokens = tokens.clamp(max=logits.shape[1] - 1)
-    else:
-        tokens = logits.argmax(1, keepdim=True)
-    return tokens[:, 0], (logits / scored_at).log_softmax(1).gather(1, tokens)[:, 0]
-
-
-def _decode(
-    scorer: "Scorer",
-    stops: list[int],
-    prompts: list[list[int]],
-    counts: list[int],
-    draws: Tensor,
-    rooms: np.ndarray,  # [samples] the most new tokens of each
-    temperature: float,
-    pace: Pace,
-) -> list[Continuation]:
-    """One packed pass over the prompts, then passes over a row that holds one token for each unfinished sample."""
-    device, n_steps = scorer.device, draws.shape[1]
-    prompt_of, slot_of = np.repeat(np.arange(len(prompts)), counts), np.concatenate([np.arange(n) for n in counts])
-    cache = SharedCache(list(map(len, prompts)), max(counts), n_steps - 1, device)
-    samples: list[list[int]] = [[] for _ in draws]
-    unfinished, logps = np.arange(len(draws)), draws.new_zeros(len(draws))
-
-    # Autocast keeps its copies of the weights until the outermost context ends, even a disabled one.
-    keeping_copies = torch.autocast(device.type, enabled=False)
-    with attention_named(scorer.model, CACHED), sdpa_kernel(WITHOUT_CUDNN), keeping_copies:
-        row = packed_row([Example(prompt, [[0]]) for prompt in prompts], device)
-        predictors = row.predictors.index_select(0, to_device(prompt_of, device))
-        inputs: dict[str, Any] = row.inputs | {"shared_cache": cache}
-        pace.anyone_needs_a_pass(True)
-        logits = scorer._packed_logits(replace(row, inputs=inputs, predictors=predictors))
-        for step in range(n_steps):
-            indices = to_device(unfinished, device)
-            numbers = draws[:, step].index_select(0, indices)
-            drawn = [
-                next_tokens(logits[part], numbers[part], temperature, scorer.temperature) for part in logits.chunks()
-            ]
-            tokens, token_logps = map(torch.cat, zip(*drawn, strict=True))
-            logps.index_add_(0, indices, token_logps.double())
-            ids = np.array(tokens.tolist())  # the step's one wait for the device
-            for index, token in zip(unfinished, ids.tolist(), strict=True):
-                samples[index].append(token)
-            goes_on = ~np.isin(ids, stops) & (step + 1 < rooms[unfinished])
-            pace.advance(int(np.where(goes_on, 1, n_steps - step).sum()))
-            if not goes_on.any():
-                break
-            unfinished, tokens = unfinished[goes_on], to_device(ids[goes_on], device)
-            positions = cache.start_step(prompt_of[unfinished], slot_of[unfinished])
-            inputs = {"input_ids": tokens[None], "position_ids": positions[None], "shared_cache": cache}
-            inputs["attention_mask"] = torch.ones_like(tokens[None])
-            pace.anyone_needs_a_pass(True)
-            logits = scorer._packed_logits(Rows(inputs, torch.arange(len(tokens), device=device), tokens), logits)
-    return list(map(Continuation, samples, logps.tolist()))
-
-
-def _generate(
-    scorer: "Scorer",
-    tokenizer: PreTrainedTokenizerBase,
-    prompts: Sequence[list[int]],
-    draws: Tensor,
-    rooms: np.ndarray,
-    temperature: float,
-    pace: Pace,
-) -> list[Continuation]:
-    """For a model that cannot take packed rows: its own `generate`, on one padded row per sample."""
-    model: Any = scorer.model
-    width, device = max(map(len, prompts)), draws.device
-    padding = [width - len(prompt) for prompt in prompts]
-    pad, stops = tokenizer.pad_token_id, stop_token_ids(tokenizer)
-    input_ids = torch.tensor([[pad] * n + prompt for n, prompt in zip(padding, prompts, strict=True)], device=device)
-    mask = torch.tensor([[0] * n + [1] * (width - n) for n in padding], device=device)
-    logps = torch.zeros_like(draws)
-
-    def keep_drawn_token(so_far: Tensor, logits: Tensor) -> Tensor:
-        step = so_far.shape[1] - width
-        tokens, logps[:, step] = next_tokens(logits, draws[:, step], temperature, scorer.temperature)
-        return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
-
-    def announce_pass(*_: object) -> None:
-        pace.anyone_needs_a_pass(True)
-
-    # generate() takes whatever is not set from the model's own settings, such as a repetition penalty.
-    model.generation_config = GenerationConfig(do_sample=False, eos_token_id=stops, pad_token_id=pad, use_cache=True)
-    with sdpa_kernel(WITHOUT_CUDNN), model.register_forward_pre_hook(announce_pass):
-        output = model.generate(
-            input_ids,
-            attention_mask=mask,
-            max_new_tokens=draws.shape[1],
-            logits_processor=[keep_drawn_token],
-            synced_gpus=False,  # its own way of keeping in step needs every worker to call it
-        )
-    pace.advance(draws.numel())
-    continuations = []
-    for tokens, of_tokens, room in zip(output[:, width:].tolist(), logps.tolist(), rooms, strict=True):
-        end = next((position + 1 for position, token in enumerate(tokens[:room]) if token in stops), room)
-        continuations.append(Continuation(tokens[:end], sum(of_tokens[:end])))
-    return continuations

@@ -1,4 +1,4 @@
-"""Sequence parallelism, `trainer.cp_size`: the workers of a group share one packed row. A fork can delete this file.
+"""Sequence parallelism, `trainer.cp_size`: the workers of a group share one packed row.
 
     the blocks      each worker has every n-th token
     attention       they trade those for all tokens of a few heads, and back (Ulysses: Jacobs et al. 2023)
@@ -9,8 +9,6 @@ Every exchange has its true derivative, so the group's gradients add up to n tim
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -18,18 +16,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
-from leandpo.architecture import attention_named
-from leandpo.attention import PACKED, Window, packed_attention
+from leandpo.attention import Layer, attend_in_row
 from leandpo.errors import UserError
 from leandpo.head import Logits, VocabTerm
-from leandpo.packed_only import PackedOnlyScorer, check_packs
+from leandpo.logprobs import Scorer
 from leandpo.packing import Segments
-from leandpo.sampling import Continuation
-
-SLICED = "leandpo_sliced"
-Group = dist.ProcessGroup
+from leandpo.probe import check_packs
 
 
 def check(size: int, skeleton: PreTrainedModel, max_length: int, n_workers: int) -> None:
@@ -40,98 +34,75 @@ def check(size: int, skeleton: PreTrainedModel, max_length: int, n_workers: int)
             raise UserError(f"trainer.cp_size={size} does not divide the {heads} heads of {type(skeleton).__name__}")
 
 
-class SlicedScorer(PackedOnlyScorer):
+class SlicedScorer(Scorer):
     """Its results are whole, and alike on the group's workers."""
 
-    packed_only_for, attention = "trainer.cp_size", SLICED
-    group: Group
+    packed_only_for: str = "trainer.cp_size"
 
-    def draw_samples(self, *arguments: Any, **keywords: Any) -> list[Continuation]:
-        """Each worker samples for prompts of its own."""
-        with attention_named(self.model, PACKED):
-            return super().draw_samples(*arguments, **keywords)
+    def __init__(self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype, group: Any) -> None:
+        super().__init__(model, device, dtype)
+        self.group = group
 
     def through_body(self, inputs: dict[str, Any]) -> Tensor:
-        if self.model.config.get_text_config()._attn_implementation != SLICED:  # the probe and the sampler
+        if "attend" in inputs:  # the probe and the sampler, whose rows are each worker's own
             return super().through_body(inputs)
-        group, segments = self.group, inputs["segments"]
-        own = {name: _slice(inputs[name][0], group)[None] for name in ("input_ids", "attention_mask", "position_ids")}
+        own = {name: self._slice(inputs[name][0])[None] for name in ("input_ids", "attention_mask", "position_ids")}
         # Some rotary embeddings go by the largest position that they see, so every slice ends in padding that has it.
-        own["position_ids"][:, -1:].fill_(max(segments.key_lengths) - 1)
-        with self._own_dropout():
-            return _joined(super().through_body({**own, "segments": segments, "group": group}), group)
-
-    @contextmanager
-    def _own_dropout(self) -> Iterator[None]:
-        """Neighbouring tokens must not share their masks. Without dropout, a loss draws what it would on one worker."""
+        own["position_ids"][:, -1:].fill_(max(inputs["segments"].key_lengths) - 1)
+        # Neighbouring tokens must not share dropout's masks. Without dropout, a loss draws what it would on one worker.
         has_dropout = any(isinstance(module, nn.Dropout) and module.training and module.p for module in self.modules())
         seed = torch.initial_seed()
         if has_dropout:
             torch.manual_seed(seed + 1 + self.group.rank())
-        yield
+        hidden = super().through_body(inputs | own | {"attend": self._attend})
         if has_dropout:
             torch.manual_seed(seed + 1 + self.group.size())  # the loss is alike on all workers
+        return self._joined(hidden)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments, layer: Layer) -> Tensor:
+        """From [1, heads, this worker's tokens, head size] to [this worker's tokens, heads, head size]."""
+        n, n_own, length = self.group.size(), query.shape[2], sum(segments.query_lengths)
+
+        def with_own_heads(states: Tensor) -> Tensor:
+            states = states[0].to(value.dtype)
+            if (copies := n // math.gcd(n, len(states))) > 1:  # a key head may serve the queries of several workers
+                states = states.repeat_interleave(copies, 0)
+            received = _Exchange.apply(states.unflatten(0, (n, -1)), self.group)  # [n, heads / n, tokens / n, size]
+            by_token = received.permute(2, 0, 1, 3).flatten(0, 1)[:length]
+            return by_token.transpose(0, 1)[None]
+
+        output = attend_in_row(with_own_heads(query), with_own_heads(key), with_own_heads(value), segments, layer)
+        by_worker = F.pad(output, (0, 0, 0, 0, 0, n * n_own - length)).unflatten(0, (n_own, n)).transpose(0, 1)
+        received = _Exchange.apply(by_worker, self.group)  # [n, tokens / n, heads / n, head size]
+        return received.transpose(0, 1).flatten(1, 2)
 
     def through_head(
         self, logits: Logits, targets: Tensor, vocab_term: VocabTerm | None, reference: Logits | None
     ) -> tuple[Tensor, Tensor | None]:
-        def sliced(whole: Logits) -> Logits:
-            return replace(whole, hidden=_slice(whole.hidden, self.group))
-
         def joined(own: Tensor) -> Tensor:
-            return _joined(own, self.group)[: len(targets)].clone()  # FSDP warns of views
+            return self._joined(own)[: len(targets)].clone()  # FSDP warns of views
 
-        own_targets = _slice(targets, self.group)
-        logps, terms = super().through_head(sliced(logits), own_targets, vocab_term, reference and sliced(reference))
+        logits = replace(logits, hidden=self._slice(logits.hidden))
+        reference = reference and replace(reference, hidden=self._slice(reference.hidden))
+        logps, terms = super().through_head(logits, self._slice(targets), vocab_term, reference)
         return joined(logps), None if terms is None else joined(terms)
 
+    def _slice(self, whole: Tensor) -> Tensor:
+        """Every n-th row. All workers get as many, and at least one of padding, which repeats the last row."""
+        n_own = math.ceil(len(whole) / self.group.size()) + 1
+        places = self.group.rank() + self.group.size() * torch.arange(n_own, device=whole.device)
+        return whole.index_select(0, places.clamp(max=len(whole) - 1))
 
-@torch.compiler.disable
-def sliced_attention(
-    module: nn.Module,
-    query: Tensor,  # [1, heads, this worker's tokens, head size]
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Window,
-    segments: Segments,
-    group: Group,
-    **keywords: Any,
-) -> tuple[Tensor, None]:
-    n, n_own, length = group.size(), query.shape[2], sum(segments.query_lengths)
-
-    def with_own_heads(states: Tensor) -> Tensor:
-        states = states[0].to(value.dtype)
-        if (copies := n // math.gcd(n, len(states))) > 1:  # a key head may serve the queries of several workers
-            states = states.repeat_interleave(copies, 0)
-        received = _Exchange.apply(states.unflatten(0, (n, -1)), group)  # [n, heads / n, tokens / n, head size]
-        by_token = received.permute(2, 0, 1, 3).flatten(0, 1)[:length]
-        return by_token.transpose(0, 1)[None]
-
-    output, _ = packed_attention(
-        module, *map(with_own_heads, (query, key, value)), attention_mask, segments, **keywords
-    )
-    by_worker = F.pad(output[0], (0, 0, 0, 0, 0, n * n_own - length)).unflatten(0, (n_own, n)).transpose(0, 1)
-    received = _Exchange.apply(by_worker, group)  # [n, tokens / n, heads / n, head size]
-    return received.transpose(0, 1).flatten(1, 2)[None], None
-
-
-def _slice(whole: Tensor, group: Group) -> Tensor:
-    """Every n-th row. All workers get as many, and at least one of padding, which repeats the last row."""
-    n_own = math.ceil(len(whole) / group.size()) + 1
-    places = group.rank() + group.size() * torch.arange(n_own, device=whole.device)
-    return whole.index_select(0, places.clamp(max=len(whole) - 1))
-
-
-def _joined(own: Tensor, group: Group) -> Tensor:
-    """All workers' slices in the order of the whole, with their padding at its end."""
-    return _Exchange.apply(own.expand(group.size(), *own.shape), group).transpose(0, 1).flatten(0, 1)
+    def _joined(self, own: Tensor) -> Tensor:
+        """All workers' slices in the order of the whole, with their padding at its end."""
+        return _Exchange.apply(own.expand(self.group.size(), *own.shape), self.group).transpose(0, 1).flatten(0, 1)
 
 
 class _Exchange(torch.autograd.Function):
-    """Piece i of the first dimension goes to worker i. The gradients go back the same way."""
+    """Piece i of the first dimension goes to worker i. torch's all_to_all_single_autograd takes far more memory."""
 
     @staticmethod
-    def forward(ctx: Any, pieces: Tensor, group: Group) -> Tensor:
+    def forward(ctx: Any, pieces: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group, pieces = group, pieces.contiguous()
         received = torch.empty_like(pieces)
         dist.all_to_all_single(received, pieces, group=group)
@@ -140,7 +111,3 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor, None]:
         return _Exchange.apply(gradients, ctx.group), None
-
-
-AttentionInterface.register(SLICED, sliced_attention)
-AttentionMaskInterface.register(SLICED, AttentionMaskInterface()[PACKED])

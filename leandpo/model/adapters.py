@@ -23,9 +23,13 @@ from leandpo.examples import Example
 from leandpo.files import read_json
 from leandpo.logprobs import Scorer
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG, checkpoint_info
+from leandpo.model.quantization import round_to_4_bits
 from leandpo.model.weights import PEFT_PREFIX as PREFIX, Source
 from leandpo.parallel import local
 from leandpo.reference import Reference, ReferenceScores
+
+# peft refuses their out_proj, whose weight a fused kernel reads past any adapter.
+STATE_SPACE = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def has_adapter(config: DictConfig) -> bool:
@@ -65,7 +69,8 @@ def find_targets(model: PreTrainedModel, wanted: Any) -> list[str]:
     """The layers to adapt, by full name. peft's own all-linear takes routers and experts, and it skips misspellings."""
     inside = {module for block in find_blocks(model, None) for module in block.modules()}
     layers = [name for name, module in model.named_modules() if module in inside and is_linear(name, module)]
-    layers = [name for name in layers if _peft_takes(model, name)]
+    if model.config.model_type in STATE_SPACE:
+        layers = [name for name in layers if not name.endswith(".out_proj")]
     if wanted == "all-linear":
         return [name for name in layers if "experts" not in name.split(".")]
     names = list(wanted) if isinstance(wanted, ListConfig) and wanted else [wanted]
@@ -74,17 +79,6 @@ def find_targets(model: PreTrainedModel, wanted: Any) -> list[str]:
             known = ", ".join(sorted({layer.rpartition(".")[2] for layer in layers}))
             raise UserError(f"adapter.target_modules: no layer named {name}; the blocks' linear layers are {known}")
     return [layer for layer in layers if any(layer.endswith(f".{name}") for name in names)]
-
-
-def _peft_takes(model: PreTrainedModel, layer: str) -> bool:
-    """It refuses those of a state-space layer whose weights a fused kernel reads, past any adapter."""
-    check = getattr(import_peft().tuners.tuners_utils, "_check_lora_target_modules_mamba", None)
-    try:
-        if check:
-            check(SimpleNamespace(peft_type="LORA"), model, layer.rpartition(".")[2])
-    except ValueError:
-        return False
-    return True
 
 
 def check_start(model: PreTrainedModel, adapter: DictConfig, start: str | None) -> None:
@@ -177,9 +171,8 @@ def add_adapter(model: PreTrainedModel, adapter: DictConfig, start: str | None, 
 
 def merge_adapter(model: PreTrainedModel, folder: str) -> PreTrainedModel:
     """A QLoRA adapter was trained on the 4-bit rounding of its base, so that is what it is merged into."""
+    import_peft()  # before rounding imports bitsandbytes
     if dtype := checkpoint_info(Path(folder)).get("quantized_from"):
-        from leandpo.model.quantization import round_to_4_bits
-
         require("bitsandbytes")
         round_to_4_bits(model, getattr(torch, dtype))
     wrapper = _load(model, folder)
@@ -200,21 +193,16 @@ def untie_for(model: PreTrainedModel, folder: str) -> None:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
-def set_dropout(model: nn.Module, active: bool) -> None:
-    """The adapters' dropout, which is the only kind that ever runs."""
-    for name, module in model.named_modules():
-        if name.endswith("lora_dropout"):
-            module.train(active)
-
-
 @contextmanager
 def dropout(model: nn.Module, active: bool) -> Iterator[None]:
-    was_active = any(module.training for name, module in model.named_modules() if name.endswith("lora_dropout"))
-    set_dropout(model, active)
+    """The adapters' dropout, which is the only kind that ever runs."""
+    layers = nn.ModuleList(module for name, module in model.named_modules() if name.endswith("lora_dropout"))
+    was_active = any(layer.training for layer in layers)
+    layers.train(active)
     try:
         yield
     finally:
-        set_dropout(model, was_active)
+        layers.train(was_active)
 
 
 class StartAdapters(Reference):

@@ -3,17 +3,15 @@
 A shared prompt counts once. Padding and recomputation count for nothing, so they lower the figure.
 """
 
-import functools
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import harmonic_mean
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from leandpo.architecture import find_blocks, head_of
-from leandpo.devices import name_of, timed_matrix
+from leandpo.devices import name_of
 from leandpo.examples import Example
 
 # Rated TFLOP/s in dense bfloat16. The first entry that is found in a device's name counts.
@@ -35,18 +33,9 @@ class Flops:
     @classmethod
     def of(cls, skeleton: PreTrainedModel, with_head: bool = True) -> "Flops | None":
         """None for a model whose config does not use the usual names, rather than a wrong count."""
-        config, weights = skeleton.config.get_text_config(), 0.0
+        config = skeleton.config.get_text_config()
         try:
-            for block in find_blocks(skeleton, None):
-                for name, weight in block.named_parameters():
-                    owner, is_expert, _ = name.partition("experts.")
-                    share = 1.0 if weight.ndim > 1 and "bias" not in name else 0.0
-                    if is_expert and not owner.endswith("shared_"):
-                        used = (
-                            config.ffn_config.moe_top_k if config.model_type == "dbrx" else config.num_experts_per_tok
-                        )
-                        share *= used / block.get_submodule(f"{owner}experts").num_experts
-                    weights += share * weight.numel()
+            weights = sum(_weights_per_token(block, config) for block in find_blocks(skeleton, None))
             heads = config.num_attention_heads
             width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
             head = head_of(skeleton).weight.numel() if with_head else 0
@@ -58,20 +47,31 @@ class Flops:
             return None
 
     def forward(self, examples: Iterable[Example]) -> float:
-        total = 0.0
-        for example in examples:
-            if not example.responses:  # an online prompt whose samples tied
-                continue
-            prompt, fed = len(example.prompt), [len(response) - 1 for response in example.responses]
-            attended = self._attended(prompt) + sum(self._attended(prompt + n) - self._attended(prompt) for n in fed)
-            total += self.per_token * (prompt + sum(fed)) + self.per_attended_token * attended
-            total += self.per_response_token * sum(map(len, example.responses))
-        return total
+        """An online prompt whose samples tied has no responses, and no pass."""
+        return sum(self.of_lengths(len(each.prompt), *map(len, each.responses)) for each in examples if each.responses)
+
+    def of_lengths(self, prompt: int, *responses: int) -> float:
+        fed = [length - 1 for length in responses]
+        attended = self._attended(prompt) + sum(self._attended(prompt + n) - self._attended(prompt) for n in fed)
+        in_blocks = self.per_token * (prompt + sum(fed)) + self.per_attended_token * attended
+        return in_blocks + self.per_response_token * sum(responses)
 
     def _attended(self, length: int) -> float:
         """The pairs of a query and a key in a text, as a mean over the layers."""
         beyond = max(0, length - self.window)
         return (length * (length + 1) - self.windowed * beyond * (beyond + 1)) / 2
+
+
+def _weights_per_token(block: Any, config: Any) -> float:
+    total = 0.0
+    for name, weight in block.named_parameters():
+        owner, is_expert, _ = name.partition("experts.")
+        share = 1.0 if weight.ndim > 1 and "bias" not in name else 0.0
+        if is_expert and not owner.endswith("shared_"):
+            used = config.ffn_config.moe_top_k if config.model_type == "dbrx" else config.num_experts_per_tok
+            share *= used / block.get_submodule(f"{owner}experts").num_experts
+        total += share * weight.numel()
+    return total
 
 
 def _windows(config: PreTrainedConfig) -> list[int | None]:
@@ -86,37 +86,10 @@ def _windows(config: PreTrainedConfig) -> list[int | None]:
 
 
 def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOPs per second: the maker's figure, which papers go by, or else the best that a matrix product reaches."""
+    """FLOPs per second by the maker's figure, which papers go by. 0 for a device that has none."""
     words = f" {name_of(device).replace('-', ' ')} "
-    rated = next((rate for name, rate in RATED.items() if f" {name} " in words), None)
-    if rated and " MIG " not in words:  # which is a slice of a card
-        # Float32 is held against TF32's rate even where that is off, or a slow run would look healthy.
-        return rated * 1e12 / (2 if dtype == torch.float32 else 1)
-    # For that reason too, bfloat16 is held against float32's rate on a device that only emulates it.
-    return max(_timed_peak(device, each) for each in dict.fromkeys([dtype, torch.float32]))
-
-
-def _timed_peak(device: torch.device, dtype: torch.dtype) -> float:
-    """Of the product that a linear layer makes. Many cores reach their rate only on one that takes milliseconds."""
-    size = timed_matrix(device)
-    while 2 * size**3 / (rate := matmul_rate(device, dtype, size, (False, True))) < 0.004 and size < 4096:
-        size *= 2
-    return rate
-
-
-def training_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Over a linear layer's three products. A CPU that emulates bfloat16 is 25 times as slow at one as at another."""
-    forms = [(False, True), (False, False), (True, False)]
-    return harmonic_mean([matmul_rate(device, dtype, timed_matrix(device), form) for form in forms])
-
-
-@functools.cache
-def matmul_rate(device: torch.device, dtype: torch.dtype, size: int, transposed: tuple = (False, False)) -> float:
-    generator = torch.Generator(device)  # random, since a GPU multiplies constants faster
-    matrix, seconds = torch.randn(size, size, dtype=dtype, device=device, generator=generator), []
-    left, right = (matrix.T if is_transposed else matrix for is_transposed in transposed)
-    for _ in range(3):
-        started = time.perf_counter()
-        (left @ right)[0, 0].item()  # which waits for the device
-        seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / min(seconds)
+    rated = next((rate for name, rate in RATED.items() if f" {name} " in words), 0)
+    if " MIG " in words:  # a slice of a card
+        return 0.0
+    # Float32 is held against TF32's rate even where that is off, or a slow run would look healthy.
+    return rated * 1e12 / (2 if dtype == torch.float32 else 1)

@@ -1,7 +1,9 @@
-"""How FSDPTrainer sets torch's FSDP up, and the two places where it works around FSDP's costs."""
+"""How FSDPTrainer sets torch's FSDP up, and where it works around FSDP's costs and torch 2.11's gaps."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
 from weakref import WeakSet
 
 import torch
@@ -15,44 +17,65 @@ from leandpo.architecture import cached_per_token
 from leandpo.logprobs import Scorer
 from leandpo.model.adapters import has_adapter
 from leandpo.model.precision import Precision, exact_parts, weights_as, with_weights_as
-from leandpo.older_libraries import fully_shard
 from leandpo.parallel import World, gather, local
 
 _slow_to_sample = WeakSet[Scorer]()  # to say so once, and not at every online update
 
 
 def shard(scorer: Scorer, unit: nn.Module, world: World, offload: bool) -> None:
-    for part in exact_parts(unit.modules()):
-        if not isinstance(part, FSDPModule):  # FSDP gathers all of a unit's weights in one dtype
-            _shard(part, None, world, offload)
-    _shard(unit, None if scorer.compute_dtype == torch.float32 else scorer.compute_dtype, world, offload)
-    for name in _other_forward_methods(scorer, unit):
-        fsdp.register_fsdp_forward_method(unit, name)
-
-
-def _shard(unit: nn.Module, rounded_to: torch.dtype | None, world: World, offload: bool) -> None:
+    # FSDP gathers all of a unit's weights in one dtype, so the parts that stay exact are units of their own.
+    parts = [part for part in exact_parts(unit.modules()) if not isinstance(part, FSDPModule)]
     can_pin = devices.is_accelerator(world.device)
-    sharded = fully_shard(
-        unit,
-        mesh=world.mesh["dp"],
-        reshard_after_forward=True,  # the root too: left gathered, it would go stale when its shards are replaced
-        mp_policy=fsdp.MixedPrecisionPolicy(rounded_to, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        offload_policy=fsdp.CPUOffloadPolicy(pin_memory=can_pin) if offload else fsdp.OffloadPolicy(),
-    )
-    # A sum, as the losses are already divided by the batch size. But workers that share a row each have its whole loss.
-    sharded.set_gradient_divide_factor(float(world.cp_size))
-    sharded.set_force_sum_reduction_for_comms(True)
+    for part in [*parts, unit]:
+        dtype = scorer.compute_dtype if part is unit and scorer.compute_dtype != torch.float32 else None
+        sharded = fully_shard(
+            part,
+            mesh=world.mesh["dp"],
+            reshard_after_forward=True,  # the root too: left gathered, it would go stale when its shards are replaced
+            mp_policy=fsdp.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            offload_policy=fsdp.CPUOffloadPolicy(pin_memory=can_pin) if offload else fsdp.OffloadPolicy(),
+        )
+        # A sum, as the losses are divided by the batch size. But workers that share a row each have its whole loss.
+        sharded.set_gradient_divide_factor(float(world.cp_size))
+        sharded.set_force_sum_reduction_for_comms(True)
+    if unit is scorer:
+        fsdp.register_fsdp_forward_method(scorer, "run")
+
+
+def fully_shard(module: nn.Module, **options: Any) -> Any:
+    """torch's, for modules with 4-bit weights, and with experts that may get no token on one of the workers."""
+    if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        unit: Any = fsdp.fully_shard(module, **options)
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+        return unit
+
+    # torch 2.11 makes each shard trainable at first, which bytes cannot be, and would cast them like numbers.
+    with patch.object(nn.Parameter.__new__, "__defaults__", (None, False)):
+        unit = fsdp.fully_shard(module, **options)
+    if (group := unit._get_fsdp_state()._fsdp_param_group) is None:
+        return unit
+    for each in group.fsdp_params:
+        if not each.sharded_param.is_floating_point():
+            each.init_dtype_attrs(fsdp.MixedPrecisionPolicy())
+            each.init_dtype_attrs = lambda policy: None
+
+    def post_backward(*arguments: Any) -> None:
+        """Every worker has to send as many gradients as the others."""
+        for each in group.fsdp_params:
+            weight = getattr(each, "_unsharded_param", None)
+            if weight is not None and weight.requires_grad and weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        type(group).post_backward(group, *arguments)
+
+    group.post_backward = post_backward
+    return unit
 
 
 def round_weights(scorer: Scorer, unit: nn.Module, modules: list[nn.Module]) -> None:
     """FSDP's mixed precision, on one worker and without FSDP."""
     if scorer.compute_dtype != torch.float32:
-        for name in ["forward", *_other_forward_methods(scorer, unit)]:
+        for name in ["forward", "run"] if unit is scorer else ["forward"]:
             setattr(unit, name, with_weights_as(getattr(unit, name), modules, scorer.compute_dtype))
-
-
-def _other_forward_methods(scorer: Scorer, unit: nn.Module) -> list[str]:
-    return ["probe", "sample", "draw_samples", "with_hidden_states"] if unit is scorer else []
 
 
 def rounds_weights(config: DictConfig) -> bool:

@@ -4,12 +4,14 @@ transformers applies a plan while it loads. Here it is applied a block at a time
 and with FSDP. Some plans give wrong gradients: `plan_of` mends the known ones, and `check_gradients` looks for others.
 """
 
+import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import transformers
 from omegaconf import DictConfig
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -20,10 +22,11 @@ from transformers.distributed import tensor_parallel
 from leandpo.architecture import other_parts
 from leandpo.errors import UserError
 from leandpo.model.adapters import is_quantized
-from leandpo.older_libraries import SPLITS_ANY_VOCABULARY, if_taken
 from leandpo.parallel import World, gather, local, n_copies
 
 STYLES = tensor_parallel.ALL_PARALLEL_STYLES
+# Older versions cannot gather the logits of a vocabulary that the workers do not divide.
+SPLITS_ANY_VOCABULARY = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 EXPERTS, SUMMED = "ep_dispatch_experts", "replicated_with_grad_allreduce"
 # Layers that stay whole but see only a worker's heads or columns, by the split layer whose output they take.
 FED_BY = {
@@ -57,7 +60,7 @@ def plan_of(model: PreTrainedModel) -> dict[str, str]:
 def check_settings(config: DictConfig, tp_size: int, n_workers: int) -> None:
     if is_quantized(config):
         raise UserError("4-bit weights cannot be split by tensor parallelism: use trainer=FSDPTrainer or adapter=lora")
-    if config.get("compile"):
+    if config.compile:
         raise UserError("compile=true does not work with tensor parallelism: use trainer=FSDPTrainer")
     if type(tp_size) is not int or tp_size < 1 or n_workers % tp_size:
         raise UserError(f"trainer.tp_size={tp_size} does not divide the number of workers, which is {n_workers}")
@@ -70,9 +73,7 @@ def check_plan(model: PreTrainedModel, tp_size: int) -> None:
     if config.model_type == "cohere" and config.use_qk_norm:
         raise UserError("Cohere's tensor-parallel plan leaves out its per-head norms: use trainer=FSDPTrainer")
     if "moe_tp_experts" in plan.values():
-        raise UserError(
-            "this version of transformers cannot split these experts: upgrade it, or use trainer=FSDPTrainer"
-        )
+        raise UserError("this transformers cannot split these experts: upgrade it, or use trainer=FSDPTrainer")
     counts = {"attention heads": config.num_attention_heads}
     counts["key/value heads"] = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     for name, module in model.named_modules():
@@ -97,11 +98,14 @@ def split_layers(model: PreTrainedModel, modules: Iterable[nn.Module], mesh: Dev
     names = {module: _generic(name) for name, module in model.named_modules()}
     pieces: dict[Tensor, Any] = {}  # by whole weight, so that tied weights stay tied
 
+    def apply(rule: Callable, *arguments: Any) -> None:
+        takes_config = "config" in inspect.signature(rule).parameters  # not in older versions
+        rule(*arguments, mesh, **({"config": config} if takes_config else {}))
+
     def split(module: nn.Module, key: str, style: str) -> None:
         whole = module.get_parameter(key)
         if whole not in pieces:
-            shard_weight = STYLES[style].shard_param
-            shard_weight(module, key, mesh, **if_taken(shard_weight, config=config))
+            apply(STYLES[style].shard_param, module, key)
             pieces[whole] = module.get_parameter(key)
         module.register_parameter(key, pieces[whole])
 
@@ -125,8 +129,7 @@ def split_layers(model: PreTrainedModel, modules: Iterable[nn.Module], mesh: Dev
             for layer in _layers_to_split(module, style):
                 for key, _ in list(layer.named_parameters(recurse=False)):
                     split(layer, key, style)
-                install_forward = STYLES[style].install_forward
-                install_forward(layer, mesh, **if_taken(install_forward, config=config))
+                apply(STYLES[style].install_forward, layer)
 
 
 def _layers_to_split(module: Any, style: str) -> list[nn.Module]:

@@ -56,7 +56,7 @@ class Source:
         return config
 
     def _was_trained_as(self, text_only: str, config: PreTrainedConfig) -> bool:
-        """Earlier releases and other trainers open a vision-language model in that class, with other weight names."""
+        """A vision-language model that was trained in that class has other names for its weights."""
         if self.resumed and (file := Path(self.resumed) / "config.json").exists():
             return read_json(file).get("architectures") == [text_only]
         names = _names_in(self.resumed or self.adapter or self.state)

@@ -111,13 +111,13 @@ def check_half_a_byte_each(job):
             matrices = [weight() for weight in received if weight() is not None and weight().shape in whole_shapes]
             assert unit is scorer or not matrices, "a block's unquantised weights outlive its turn"
 
-    def receive(modules, device, receive=loading.broadcast_weights):
+    def receive(modules, device, from_first_worker, receive=loading.move_weights):
         modules = list(modules)
-        receive(modules, device)
+        receive(modules, device, from_first_worker)
         received.extend(weakref.ref(weight) for module in modules for weight in module.parameters(recurse=False))
 
     received, whole_shapes = [], [(32, 32), (4, 128, 32), (4, 32, 64)]
-    loading.broadcast_weights = receive
+    loading.move_weights = receive
     model = Watched(job).policy.model
     held = sum(local(weight).untyped_storage().nbytes() for weight in model.parameters() if weight.dtype == torch.uint8)
     whole = plain_model(job.policy.base).model.layers.named_parameters()

@@ -11,13 +11,13 @@ from plain_training import ONE, SPLIT, TWO_ACCUMULATED
 from scoring import CANNOT_BE_PACKED, assert_equals_plain_forward, fixed_scorer, random_examples
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from leandpo import fixed_shapes, long_attention
+from leandpo import attention, fixed_shapes, probe
 from leandpo.architecture import find_blocks
 from leandpo.batching import n_tokens
 from leandpo.errors import UserError
 from leandpo.examples import Example
-from leandpo.fixed_shapes import FixedScorer, fixed_length
-from leandpo.packed_only import check_packs
+from leandpo.fixed_shapes import fixed_length
+from leandpo.probe import check_packs
 
 FIXED = "fixed_shapes=true"
 
@@ -42,7 +42,7 @@ def test_any_mixture_of_lengths_equals_the_plain_forward(seed, tiny, monkeypatch
 
 
 def test_a_soft_cap_keeps_no_scores(tiny, monkeypatch):
-    monkeypatch.setattr(long_attention, "BLOCK_QUERIES", 8)
+    monkeypatch.setattr(attention, "BLOCK_QUERIES", 8)
     scorer, saved = fixed_scorer(tiny("gemma2")), []
     assert_equals_plain_forward(scorer, tiny("gemma2"), random_examples(1))
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
@@ -89,7 +89,7 @@ def test_layers_that_drop_our_keywords_show_without_weights(architecture):
 
 def test_what_only_values_show_is_refused_too(run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(FixedScorer, "probe", lambda *_: "its logits differ")
+        patch.setattr(probe, "why_not_packed", lambda *_: "its logits differ")
         with pytest.raises(UserError, match="fixed_shapes needs packed rows.*its logits differ"):
             run(FIXED)
     attend = fixed_shapes.attend_where

@@ -1,12 +1,14 @@
 """The packed forward pass against transformers' own, one sequence at a time."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ARCHITECTURES, plain_logps, plain_model, relative_error
 from scoring import CANNOT_BE_PACKED, CPU, Operations, assert_equals_plain_forward, probed_scorer, random_examples
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig
 
@@ -17,9 +19,10 @@ from leandpo.examples import Example
 from leandpo.logprobs import Scorer
 from leandpo.model.classes import skeleton
 from leandpo.model.flops import Flops
-from leandpo.model.loading import load_model, recompute_in_backward
+from leandpo.model.loading import load_model
 from leandpo.model.weights import Source
 from leandpo.packing import by_response
+from leandpo.probe import why_not_packed
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -29,7 +32,7 @@ def test_logps_and_gradients_equal_the_plain_forward(architecture, tiny, monkeyp
     assert scorer.packed == (architecture not in CANNOT_BE_PACKED)
     assert_equals_plain_forward(scorer, tiny(architecture), random_examples(0))
     for block in find_blocks(scorer.model, None):
-        recompute_in_backward(block)
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     assert_equals_plain_forward(scorer, tiny(architecture), random_examples(1, n_responses=1))
 
 
@@ -60,7 +63,7 @@ def test_a_cpu_attends_in_float32_and_rounds_once(cap):
     visible = torch.ones(40, 40, dtype=torch.bool).tril()
     ours, exact = states[:3].clone().requires_grad_(), states[:3].double().requires_grad_()
     with torch.autocast("cpu", torch.bfloat16):
-        output = attention.attend_where(visible, *ours, 0.5, cap)
+        output = attention.attend_where(visible, *ours, attention.Layer(0.5, cap=cap))
     scores = 0.5 * torch.einsum("qhd,khd->hqk", exact[0], exact[1])
     scores = scores if cap is None else cap * torch.tanh(scores / cap)
     expected = torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), exact[2])
@@ -77,16 +80,16 @@ def test_the_probe_notices_logits_that_the_head_does_not_explain(dtype, tiny):
     assert scorer.packed
     scorer.model.config._attn_implementation = "sdpa"
     scorer.model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 0.9)
-    assert "logits differ" in scorer.probe(max_length=64)
+    assert "logits differ" in why_not_packed(scorer, 64)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_offset_in_the_logits_hides_no_fault_from_the_probe(dtype, tiny, monkeypatch):
     scorer = Scorer(load_model(Source(str(tiny("gptj"))), torch.float32, n_tokens=0), CPU, dtype)
     scorer.model.lm_head.bias.data -= 100  # as GPT-2's are
-    assert scorer.probe(max_length=64) is None
+    assert why_not_packed(scorer, 64) is None
     monkeypatch.setattr(attention, "_attend", lambda query, *_: torch.zeros_like(query))
-    assert "logits differ" in scorer.probe(max_length=64)
+    assert "logits differ" in why_not_packed(scorer, 64)
 
 
 def test_the_probe_tells_a_sensitive_models_rounding_from_a_fault(tiny, monkeypatch):
@@ -94,12 +97,12 @@ def test_the_probe_tells_a_sensitive_models_rounding_from_a_fault(tiny, monkeypa
     folders = [tiny("gpt_neox", seed, num_hidden_layers=24, hidden_size=64, initializer_range=1.0) for seed in range(4)]
     models = [load_model(Source(str(folder)), torch.float32, n_tokens=0) for folder in folders]
     scorers = [Scorer(model, CPU, torch.bfloat16) for model in models]
-    assert not any(scorer.probe(max_length=64) for scorer in scorers)
+    assert not any(why_not_packed(scorer, 64) for scorer in scorers)
     with monkeypatch.context() as patch:
         patch.setattr(probe, "kernel_noise", lambda *_: None)
-        assert any(scorer.probe(max_length=64) for scorer in scorers)
+        assert any(why_not_packed(scorer, 64) for scorer in scorers)
     monkeypatch.setattr(attention, "_attend", lambda query, *_: torch.zeros_like(query))
-    assert all("logits differ" in scorer.probe(max_length=64) for scorer in scorers)
+    assert all("logits differ" in why_not_packed(scorer, 64) for scorer in scorers)
 
 
 def test_activation_checkpointing_keeps_less(tiny):
@@ -112,7 +115,7 @@ def test_activation_checkpointing_keeps_less(tiny):
     scorer = probed_scorer(tiny())
     before = saved_elements(scorer)
     for block in find_blocks(scorer.model, None):
-        recompute_in_backward(block)
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     assert saved_elements(scorer) < before / 4
 
 
@@ -144,7 +147,7 @@ def test_the_fused_kernel_is_given_the_right_problem(tiny, monkeypatch):
             outputs.append(F.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True))
         return torch.cat(outputs, 1).transpose(0, 1)
 
-    monkeypatch.setattr(attention, "fused_kernel_fits", lambda *_: True)
+    monkeypatch.setattr(devices, "fused_kernel_fits", lambda *_: True)
     monkeypatch.setattr(attention, "varlen_attn", worked_out)
     for architecture in ["llama", "mistral"]:
         scorer = probed_scorer(tiny(architecture))

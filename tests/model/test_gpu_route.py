@@ -8,6 +8,7 @@ import socket
 import time
 import tomllib
 from functools import partial
+from types import SimpleNamespace
 
 import helpers
 import pytest
@@ -23,9 +24,10 @@ import trainers
 from leandpo import attention, devices, parallel
 from leandpo.architecture import find_blocks
 from leandpo.errors import UserError
-from leandpo.model import assembly, flops, fsdp, precision_check
+from leandpo.model import flops, fsdp, loading, precision
 from leandpo.optimizers import FusedRMSprop, build_optimizer
 from leandpo.packing import by_response
+from leandpo.probe import why_not_packed
 from leandpo.runtime import job, launch, metrics
 
 MIXED = "model.fsdp_policy_mp=bfloat16"
@@ -45,6 +47,7 @@ def test_the_declared_ranges_hold_the_pins():
 
 
 def test_gpus_that_torch_cannot_start_are_refused(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(UserError, match="2 GPU.*driver may be too old"):
         run()
@@ -56,7 +59,7 @@ def test_a_gpu_without_kernels_is_named(monkeypatch):
         raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
 
     monkeypatch.setattr(torch, "ones", no_kernel)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla V100")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(name="Tesla V100"))
     with pytest.raises(UserError, match="no kernels for the Tesla V100"):
         devices.set_up(torch.device("cuda"), tf32=True)
 
@@ -82,7 +85,7 @@ def test_rotary_angles_and_the_probe_never_use_tf32(tiny, monkeypatch, tf32_on):
     scorer([trainers.Example([1], [[2, 3]])])
     assert seen == {"cos": False, "linear": True}
     scorer.model.config._attn_implementation = "sdpa"
-    scorer.probe(max_length=64)
+    why_not_packed(scorer, 64)
     assert seen == {"cos": False, "linear": False} and torch.backends.cuda.matmul.allow_tf32
 
 
@@ -96,7 +99,7 @@ def test_rotary_angles_and_the_probe_never_use_tf32(tiny, monkeypatch, tf32_on):
 )
 def test_a_run_names_its_device_and_what_wastes_it(capability, settings, expected, monkeypatch, tf32_on):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Card")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(name="Card"))
     mesh = type("Mesh", (), {"size": lambda *_: 4})()
     text = job.describe_workers(compose(settings), parallel.World(torch.device("cuda"), mesh))
     assert text.startswith(f"Workers: 4 x Card, computing in {expected}") and text.count("\n") == 1
@@ -239,23 +242,16 @@ def test_sampling_gathers_once_if_the_model_fits_in_half_the_free_memory(argumen
 # ---- The fallback to padded rows
 
 
-def test_a_broken_kernel_call_is_an_error(run, monkeypatch):
-    monkeypatch.setattr(attention, "fused_kernel_fits", lambda *_: True)
-    monkeypatch.setattr(attention, "varlen_attn", lambda query: query)
-    with pytest.raises(attention.KernelError, match="unexpected keyword"):
-        run()
-
-
 def attend_wrongly_with_shared_keys(query, key, *rest, attend=attention._attend):
     return attend(query, key, *rest) * (1 if query.shape[1] == key.shape[1] else 0.5)
 
 
-@pytest.mark.parametrize("precision", [[], [MIXED]], ids=str)
+@pytest.mark.parametrize("mixed", [[], [MIXED]], ids=str)
 @pytest.mark.parametrize("broken", [lambda *_: 1 / 0, attend_wrongly_with_shared_keys], ids=["raises", "is wrong"])
-def test_a_fault_in_our_attention_is_never_trained_on(broken, precision, run, monkeypatch, capsys):
-    expected = run(*precision).series("loss/train")
+def test_a_fault_in_our_attention_is_never_trained_on(broken, mixed, run, monkeypatch, capsys):
+    expected = run(*mixed).series("loss/train")
     monkeypatch.setattr(attention, "_attend", broken)
-    assert run(*precision).series("loss/train") == pytest.approx(expected, abs=0.02 if precision else 1e-5)
+    assert run(*mixed).series("loss/train") == pytest.approx(expected, abs=0.02 if mixed else 1e-5)
     assert "Falling back to padded rows" in capsys.readouterr().out
 
 
@@ -340,7 +336,7 @@ def test_the_sampler_keeps_such_keys_apart_too(arguments, tiny, tmp_path):
 
 
 def test_a_run_whose_gradient_is_still_noise_is_refused(run, tiny, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(assembly, "make_keys_exact", lambda *_: None)
+    monkeypatch.setattr(loading, "make_keys_exact", lambda *_: None)
     run(f"model.name_or_path={tiny('gpt_neox')}", MIXED, "n_examples=0")
     assert cosine_in(capsys.readouterr().out) > 0.99
     fragile = f"model.name_or_path={with_large_key_biases(tiny('gpt_neox'), tmp_path / 'fragile')}"
@@ -351,7 +347,7 @@ def test_a_run_whose_gradient_is_still_noise_is_refused(run, tiny, tmp_path, mon
 
 def test_the_checks_figures_are_those_of_the_plain_float32_gradient(arguments, tiny, tmp_path):
     fragile = with_large_key_biases(tiny("gpt_neox"), tmp_path / "fragile")
-    examples, plain = helpers.data_of(arguments()).train[: precision_check.N_EXAMPLES], plain_model(fragile)
+    examples, plain = helpers.data_of(arguments()).train[: precision.N_EXAMPLES], plain_model(fragile)
     scorer = probed_scorer(fragile, torch.bfloat16)
     mixed = copy.deepcopy(scorer)
     for example in examples:
@@ -363,8 +359,8 @@ def test_the_checks_figures_are_those_of_the_plain_float32_gradient(arguments, t
     expected = [F.cosine_similarity(rounded, exact, dim=0).item(), (rounded.norm() / exact.norm()).item()]
 
     def work(job):
-        blocks = find_blocks(scorer.model, None)
-        assert precision_check.compare_gradients(scorer, blocks, examples) == pytest.approx(expected, rel=2e-3)
+        scorer.blocks = find_blocks(scorer.model, None)
+        assert precision.compare_gradients(scorer, examples) == pytest.approx(expected, rel=2e-3)
 
     helpers.run_with(arguments(), work)
 
@@ -378,8 +374,8 @@ def test_responses_that_begin_alike_raise_no_false_alarm(run, tmp_path, capsys):
 
 def test_the_check_covers_4_bit_weights_and_says_when_it_has_no_room(run, tiny, monkeypatch, capsys):
     settings = [f"model.name_or_path={tiny('dbrx')}", "adapter=qlora", "model.policy_dtype=bfloat16", "n_examples=0"]
-    figures, compare = [], precision_check.compare_gradients
-    monkeypatch.setattr(precision_check, "compare_gradients", lambda *a: figures.extend(compare(*a)) or figures)
+    figures, compare = [], precision.compare_gradients
+    monkeypatch.setattr(precision, "compare_gradients", lambda *a: figures.extend(compare(*a)) or figures)
     run(*settings)
     assert 0.9 < figures[0] < 1 - 1e-5  # unrounded: on some CPUs the printed cosine is 1.000
     assert cosine_in(capsys.readouterr().out) == round(figures[0], 3)

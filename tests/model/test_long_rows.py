@@ -12,7 +12,7 @@ from scoring import CANNOT_BE_PACKED, assert_equals_plain_forward, probed_scorer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from leandpo import long_attention
+from leandpo import attention
 from leandpo.attention import attend_where
 from leandpo.errors import UserError
 from leandpo.examples import Example
@@ -26,8 +26,8 @@ TWO, FOUR, TWO_BY_TWO = ([FSDP, f"n_workers={n}", f"trainer.cp_size={size}"] for
 @pytest.mark.parametrize("architecture", ["gpt_neox", "llama", "mistral", "gemma2"])
 @pytest.mark.parametrize("block", [1, 3, 8])
 def test_attention_in_blocks_equals_the_plain_forward(architecture, block, tiny, monkeypatch):
-    monkeypatch.setattr(long_attention, "BLOCK_QUERIES", block)
-    monkeypatch.setattr(long_attention, "MOST_SCORES", 0)
+    monkeypatch.setattr(attention, "BLOCK_QUERIES", block)
+    monkeypatch.setattr(attention, "MOST_SCORES", 0)
     examples = random_examples(block, count=2, n_responses=3)
     assert_equals_plain_forward(probed_scorer(tiny(architecture)), tiny(architecture), examples)
 
@@ -44,8 +44,8 @@ class Largest(TorchDispatchMode):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
 def test_twice_the_tokens_take_no_more_than_twice_the_memory(architecture, dtype, tiny, monkeypatch):
-    monkeypatch.setattr(long_attention, "BLOCK_QUERIES", 32)
-    monkeypatch.setattr(long_attention, "MOST_SCORES", 2**10)
+    monkeypatch.setattr(attention, "BLOCK_QUERIES", 32)
+    monkeypatch.setattr(attention, "MOST_SCORES", 2**10)
     scorer = probed_scorer(tiny(architecture), dtype)
 
     def sizes(n):
@@ -62,13 +62,13 @@ def test_twice_the_tokens_take_no_more_than_twice_the_memory(architecture, dtype
 
 
 def test_many_blocks_add_no_rounding_to_the_gradient(monkeypatch):
-    monkeypatch.setattr(long_attention, "BLOCK_QUERIES", 1)
+    monkeypatch.setattr(attention, "BLOCK_QUERIES", 1)
     states = torch.randn(3, 512, 1, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
 
     def gradients(dtype):
         query, key, value = (each.to(dtype).requires_grad_() for each in states)
-        attend = partial(attend_where, torch.ones(1, 1, dtype=torch.bool), scale=0.3, cap=None)
-        long_attention.in_blocks(attend, query, key, value, None).sum().backward()
+        attend = partial(attend_where, torch.ones(1, 1, dtype=torch.bool), layer=attention.Layer(0.3))
+        attention.in_blocks(attend, query, key, value, None).sum().backward()
         return torch.stack([key.grad, value.grad]).flatten(1).float()
 
     exact = gradients(torch.float32)

@@ -205,7 +205,7 @@ def test_the_disk_estimates_count_a_frozen_tower(train, built, capsys):
     latest = train(built("qwen3_5"), *options).folder / "LATEST"
     tensors = [*latest.glob("*.safetensors"), latest / "policy.pt", *latest.glob("resume/*.distcp")]
     announced = float(re.search(r"will take (\S+) GB", capsys.readouterr().out)[1])
-    planned = read(train(built("qwen3_5"), *options, "dry_run=true").folder, "plan.json")["disk_gb"]
+    planned = read(train(built("qwen3_5"), *options, "dry_run=h100").folder, "plan.json")["disk_gb"]
     assert [announced, planned] == pytest.approx([sum(file.stat().st_size for file in tensors) / 1e9] * 2, rel=0.1)
 
 

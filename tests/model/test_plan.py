@@ -48,7 +48,7 @@ def test_a_plan_reads_no_weights_and_agrees_with_the_run(settings, wide, argumen
     with monkeypatch.context() as patch:
         for owner, name in [(loading, "load_model"), (Source, "fingerprint")]:
             patch.setattr(owner, name, None)
-        folder = helpers.run([*command, "dry_run=true"]).folder
+        folder = helpers.run([*command, "dry_run=h100"]).folder
         assert [path.name for path in folder.iterdir()] == ["plan.json"]
         with pytest.raises(TypeError):
             helpers.run(command)

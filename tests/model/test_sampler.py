@@ -10,6 +10,7 @@ from scoring import plain_sample
 
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.logprobs import Scorer
+from leandpo.probe import why_not_packed
 from leandpo.sampling import Pace, within_budget
 
 CPU = torch.device("cpu")
@@ -22,7 +23,7 @@ def tokenizer(tiny):
 
 def scorer_of(folder, dtype=torch.float32):
     scorer = Scorer(helpers.plain_model(folder), CPU, dtype)
-    if scorer.probe(64) is None:
+    if why_not_packed(scorer, 64) is None:
         scorer.use_packed_rows()
     return scorer
 

@@ -153,8 +153,8 @@ def check_that_only_the_first_worker_reads_weights(job):
             super().shard(scorer, unit, modules)
             events.append("shard")
 
-    events, receive, read = [], loading.broadcast_weights, loading._read_weights
-    loading.broadcast_weights = lambda *arguments: events.append("receive") or receive(*arguments)
+    events, receive, read = [], loading.move_weights, loading._read_weights
+    loading.move_weights = lambda *args, **more: events.append("receive") or receive(*args, **more)
     loading._read_weights = lambda *arguments: events.append("read") or read(*arguments)
     Watched(job)
     assert events == ["read"] * (dist.get_rank() == 0) + ["receive", "shard"] * 3  # two blocks, and the rest

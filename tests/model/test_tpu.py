@@ -110,7 +110,7 @@ def test_nothing_starts_the_device_before_the_workers_join(arguments, monkeypatc
 
 def test_the_rehearsal_notices_a_call_of_cuda(monkeypatch):
     fake_tpu.pretend(monkeypatch.setattr)
-    with pytest.raises(RuntimeError, match="leandpo.devices calls torch.cuda.memory.memory_reserved"):
+    with pytest.raises(RuntimeError, match="leandpo.devices calls torch.accelerator.memory.memory_reserved"):
         devices.free_memory(torch.device("cuda"), 1)
 
 
@@ -132,4 +132,4 @@ def test_another_accelerator_needs_only_its_entry(monkeypatch):
     monkeypatch.setitem(devices.ACCELERATORS, "xpu", devices.Kind("XPU", "cpu:gloo,xpu:xccl"))
     assert (devices.count_gpus(), devices.claim(3), claimed) == (4, "cpu:gloo,xpu:xccl", [3])
     device = devices.claimed_device()
-    assert device == devices.loss_device(device) == torch.device("xpu", 3) and devices.chunk_tokens(device) == 1024
+    assert device == devices.loss_device(device) == torch.device("xpu", 3)

@@ -3,11 +3,7 @@
 import random
 
 import torch
-from helpers import (
-    plain_logps,
-    plain_model,
-    relative_error,
-)
+from helpers import plain_logps, plain_model, relative_error
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from leandpo.examples import Example
@@ -15,6 +11,7 @@ from leandpo.fixed_shapes import FixedScorer
 from leandpo.logprobs import Scorer
 from leandpo.model.loading import load_model
 from leandpo.model.weights import Source
+from leandpo.probe import why_not_packed
 
 CANNOT_BE_PACKED = ["bloom", "lfm2", "gpt_oss"]  # ALiBi, convolutions, attention sinks
 CPU = torch.device("cpu")
@@ -31,7 +28,7 @@ def random_examples(seed, count=4, n_responses=2, longest=14):
 
 def probed_scorer(folder, dtype=torch.float32, device=CPU):
     scorer = Scorer(load_model(Source(str(folder)), torch.float32, n_tokens=0).to(device), device, dtype)
-    if scorer.probe(max_length=64) is None:
+    if why_not_packed(scorer, 64) is None:
         scorer.use_packed_rows()
     return scorer
 
@@ -64,7 +61,7 @@ class Operations(TorchDispatchMode):
 
 def fixed_scorer(folder, device=CPU):
     scorer = FixedScorer(load_model(Source(str(folder)), torch.float32, n_tokens=0).to(device), device, torch.float32)
-    assert scorer.probe(max_length=64) is None
+    assert why_not_packed(scorer, 64) is None
     return scorer
 
 
