@@ -1,1 +1,1 @@
-"""From finished runs to samples, figures and new preference data. Training imports nothing from here."""
+"""From finished runs to samples, figures and new preference data."""

@@ -2,111 +2,109 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from leandpo.data.records import stable_hash
 from leandpo.errors import UserError
-from leandpo.evaluation.comparable import current_rows, measured_alike, results_at, say
-from leandpo.evaluation.curves import EVALUATED, FINISHED, JUDGED, Curve, Points, Row, average, read_curves, win_rates
-from leandpo.evaluation.intervals import Estimate
-from leandpo.evaluation.runs import Run, read_lines
-from leandpo.runtime.checkpoints import read_progress
-from leandpo.runtime.metrics import METRICS
-from leandpo.runtime.provenance import history_before
-from leandpo.runtime.settings import without_places
+from leandpo.evaluation.intervals import Estimate, mean_of_seeds
+from leandpo.evaluation.results import FINISHED, Point, Result, Table, sampled_table, say, training_table
+from leandpo.evaluation.runs import MEASURES, Run
+from leandpo.runtime.folders import read_config
+from leandpo.runtime.settings import settings_of, without_places
 
-START = "start"
 # Online, an update or evaluation in which all samples tie has a reward but no loss.
-LEADING = (FINISHED, *EVALUATED, "reward/eval", "loss/eval", "reward/train", "loss/train")
+LEADING = (FINISHED, "reward/eval", "loss/eval", "reward/train", "loss/train")
+Settings = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Group:
     label: str
-    loss: str
-    n_seeds: int
-    curves: dict[str, Curve]  # by the metric's name in metrics.jsonl or eval.jsonl
+    runs: Sequence[Run]  # in the order of their seeds. A start model has none
+    sampled: Table
+    trained: Table
     best_of: int = 1
-    runs: Sequence[Run] = ()  # in the order of their seeds. A start model has none
-    win_rates: dict[str, dict[int, Points]] = field(default_factory=dict)  # by what they are drawn against, and when
+
+    @cached_property
+    def curves(self) -> dict[str, dict[int, Estimate]]:
+        """By metric and examples seen."""
+        curves: dict[str, dict[int, Estimate]] = {}
+        for point, value in (self.trained | self.sampled).items():
+            curves.setdefault(point.metric, {})[point.examples] = value
+        return curves
 
     @property
     def last(self) -> int:
         """The checkpoint that stands for the group: its last evaluated one."""
-        leading = next((name for name in LEADING if name in self.curves), None)
-        return max(self.curves[leading]) if leading else 0
-
-    @property
-    def is_start(self) -> bool:
-        return self.loss == START and not self.runs
+        return next((max(self.curves[name]) for name in LEADING if name in self.curves), 0)
 
     def final(self, metric: str) -> Estimate | None:
         return self.curves.get(metric, {}).get(self.last)
 
 
-def make_groups(
-    runs: Sequence[Run],
-    settings: Sequence[dict[str, Any]],
-    temperature: float | None,
-    renames: Mapping[str, str],
-    ignore_code: bool = False,
-) -> tuple[list[Group], dict[str, Any] | None]:
-    """The groups, and one row of eval.jsonl, for the settings that all share. `settings` are each run's flat config."""
-    at_any_temperature = list(map(current_rows, runs))
-    results = results_at(runs, temperature, at_any_temperature)
-    unseeded = [{key: value for key, value in own.items() if key != "seed"} for own in settings]
-    setups = [
-        repr([sorted(without_places(own).items()), sorted(run.config.run_info.fingerprints.items())])
-        for run, own in zip(runs, unseeded, strict=True)
-    ]
-    codes = [None] * len(runs) if ignore_code else code_labels(runs, setups)
-    members: dict[tuple[str, str | None], list[int]] = defaultdict(list)
-    group_settings: dict[object, dict[str, Any]] = {}
-    for index, (run, code) in enumerate(zip(runs, codes, strict=True)):
-        identity = setups[index], code
-        for other in members[identity]:
-            if runs[other].config.seed == run.config.seed:
-                raise UserError(f"{runs[other].folder} and {run.folder} have the same settings and seed: leave one out")
-        members[identity].append(index)
-        group_settings.setdefault(identity, unseeded[index] | ({"code": code} if code else {}))
-
-    names = [rename(label, renames) for label in make_labels(list(group_settings.values()))]
-    labels = dict(zip(members, names, strict=True))
+def make_groups(runs: list[Run], results: list[Result], renames: dict[str, str], ignore_code: bool) -> list[Group]:
+    """The start models come first. The best of N samples is another policy, so it has no training curves."""
+    setups = same_setups(runs, ignore_code)
+    labels = [renamed(label, renames) for label in make_labels([settings for settings, _ in setups])]
     groups = []
-    for identity, label in sorted(labels.items(), key=lambda each: sort_key(group_settings[each[0]])):
-        own = sorted(members[identity], key=lambda index: runs[index].config.seed)
-        own_runs, own_results = [runs[i] for i in own], [results[i] for i in own]
-        tempered = [measured_alike(results[i], at_any_temperature[i]) for i in own]
-        label = f"{label} ({own_runs[0].folder})" if names.count(label) > 1 else label
-        for n in sorted({1, *(row["best_of"] for row in chain(*own_results))}):
-            groups.append(over_seeds(label if n == 1 else f"{label}, best of {n}", own_runs, own_results, n, tempered))
-    by_limit = sorted(chain(*results), key=lambda row: -row["max_new_tokens"])
-    return groups, max(by_limit, key=lambda row: row["win_rate"] is not None, default=None)
+    for label, (_, seeds) in sorted(zip(labels, setups, strict=True), key=lambda each: sort_key(each[1][0])):
+        seeds.sort(key=lambda run: run.config.seed)
+        for one, other in pairwise(seeds):
+            if one.config.seed == other.config.seed:
+                raise UserError(f"{one.folder} and {other.folder} have the same settings and seed: leave one out")
+        label = f"{label} ({seeds[0].folder})" if labels.count(label) > 1 else label
+        for n in sorted({1, *(each.row["best_of"] for each in results if each.is_shown and each.run in seeds)}):
+            name = label if n == 1 else f"{label}, best of {n}"
+            by_seed = [[each for each in results if each.run is run and each.row["best_of"] == n] for run in seeds]
+            trained = averaged(name, list(map(training_table, seeds))) if n == 1 else {}
+            groups.append(Group(name, seeds, averaged(name, list(map(sampled_table, by_seed))), trained, n))
+    return [*start_groups(groups, renames), *groups]
 
 
-def over_seeds(label: str, runs: list[Run], results: list[list[Row]], n: int, tempered: list[list[Row]]) -> Group:
-    """The best of N samples is another policy than the one that was trained, so it has no training curves."""
-    results, tempered = (
-        [[row for row in rows if row["best_of"] == n] for rows in each] for each in (results, tempered)
-    )
-    per_seed = [read_curves(read_metrics(run) if n == 1 else [], results[i], run.folder) for i, run in enumerate(runs)]
-    if len({repr({name: list(curve) for name, curve in curves.items()}) for curves in per_seed}) > 1:
+def averaged(label: str, tables: list[Table]) -> Table:
+    shared = set.intersection(*map(set, tables))
+    if any(len(table) > len(shared) for table in tables):
         say(f"{label}: its seeds were not all measured at the same points, and only the shared ones are shown.")
-    curves = {name: average([each.get(name, {}) for each in per_seed]) for name in per_seed[0]}
-    curves = {name: curve for name, curve in curves.items() if curve}
-    group = Group(label, str(runs[0].config.loss.get("name", "loss")), len(runs), curves, n, runs)
-    shown = {0, group.last} & set(curves.get("win_rate", {}))
-    group.win_rates.update(win_rates(results, tempered, shown))
-    measured = {row["temperature"] for row in chain(*tempered) if row["examples"] == group.last}
-    if group.last in shown and (lost := measured - set(group.win_rates["temperature"][group.last])):
-        say(f"{label}: not all of its seeds have a win rate at the temperatures {sorted(lost)}, which are left out.")
-    return group
+    return {point: mean_of_seeds([table[point] for table in tables]) for point in sorted(shared)}
 
 
-def start_groups(groups: Sequence[Group], renames: Mapping[str, str]) -> list[Group]:
+def same_setups(runs: list[Run], ignore_code: bool) -> list[tuple[Settings, list[Run]]]:
+    """The runs that have the same settings but for the seed, and the same data, weights and code by content."""
+    by_setup: dict[str, tuple[Settings, list[Run]]] = {}
+    for run in runs:
+        is_run = "model" in run.config  # and then labelled with its paths as they were typed
+        settings = settings_of(read_config(run.folder)) if is_run else {"loss.name": run.config.loss.name}
+        settings.pop("seed", None)
+        setup = sorted(without_places(settings).items()), sorted(run.config.run_info.fingerprints.items())
+        by_setup.setdefault(repr(setup), (settings, []))[1].append(run)
+    codes = {run: code_of(run) for run in runs if not ignore_code}
+    for loss in {run.config.loss.get("_target_") for run in codes}:
+        if len({code for run, code in codes.items() if code and run.config.loss.get("_target_") == loss}) > 1:
+            say(f"WARNING: the runs of {loss} differ in their code too: see code.diff, or give --ignore-code.")
+    setups = []
+    for settings, seeds in by_setup.values():
+        versions = dict.fromkeys(map(codes.get, seeds))
+        if len(versions.keys() - {None}) < 2:  # code that was not recorded is taken to be that of the other seeds
+            setups.append((settings, seeds))
+            continue
+        for code in versions:
+            setups.append((settings | {"code": code or "unknown"}, [run for run in seeds if codes[run] == code]))
+    return setups
+
+
+def code_of(run: Run) -> str | None:
+    """A short hash of the versions that trained it. None if they were not recorded."""
+    versions = [dict(version) for version in run.config.run_info.get("code", []) if len(version) > 1]
+    if versions:
+        versions[0]["from"] = 0
+    return f"{stable_hash([sorted(each.items()) for each in versions]):016x}"[-6:] if versions else None
+
+
+def start_groups(groups: list[Group], renames: dict[str, str]) -> list[Group]:
     """One for each model that runs started from, with what they measured of it before their first update."""
     by_weights = defaultdict(list)
     for group in groups:
@@ -115,78 +113,35 @@ def start_groups(groups: Sequence[Group], renames: Mapping[str, str]) -> list[Gr
     starts = []
     for own in by_weights.values():
         model = own[0].runs[0].config.model
-        label = rename(START if len(by_weights) == 1 else f"{START} ({model.archive or model.name_or_path})", renames)
-        starts.append(start_group(label, own))
+        label = "start" if len(by_weights) == 1 else f"start ({model.archive or model.name_or_path})"
+        starts.append(start_group(renamed(label, renames), own))
     return [start for start in starts if start.curves]
 
 
-def start_group(label: str, groups: Sequence[Group]) -> Group:
-    """Of groups with the same start weights."""
+def start_group(label: str, groups: list[Group]) -> Group:
+    def agree(values: list[Estimate]) -> bool:
+        return all(math.isclose(a.mean, b.mean, rel_tol=1e-4, abs_tol=1e-4) for a, b in pairwise(values))
 
     def at_start(name: str) -> list[Estimate]:
         return [group.curves[name][0] for group in groups if 0 in group.curves.get(name, {})]
 
-    def agree(name: str) -> bool:
-        return all(math.isclose(a.mean, b.mean, rel_tol=1e-4, abs_tol=1e-4) for a, b in pairwise(at_start(name)))
-
-    sampled = max(groups, key=lambda group: sum(0 in group.curves.get(name, {}) for name in EVALUATED))
-    of_samples = [name for name in (*EVALUATED, JUDGED, FINISHED) if 0 in sampled.curves.get(name, {})]
-    curves = {name: {0: sampled.curves[name][0]} for name in of_samples}
-    has_samples = any(name in group.curves for group in groups for name in EVALUATED)
-    if has_samples and not curves:
+    fullest = max(groups, key=lambda group: sum(Point(name, 0) in group.sampled for name in MEASURES))
+    sampled = {point: value for point, value in fullest.sampled.items() if point.examples == 0}
+    has_samples, trained = any(group.sampled for group in groups), {}
+    if has_samples and not sampled:
         say(f"{label}: it has not been sampled. Run eval.py with include_start=true.")
-    if not all(map(agree, EVALUATED)):
+    if not all(agree(at_start(name)) for name in MEASURES):
         cause = "as under another precision, template, reference or seed of eval.py"
-        say(f"{label}: the runs measured it differently, {cause}. This row is the start of {sampled.label}.")
-    for name in ["rewards_eval/accuracies", *([] if has_samples else ["reward/eval", "loss/eval"])]:
-        if not (found := at_start(name)):
-            continue
-        if agree(name) and len(found) == sum(name in group.curves for group in groups):
-            curves[name] = {0: found[0]}
+        say(f"{label}: the runs measured it differently, {cause}. This row is the start of {fullest.label}.")
+    for name in filter(at_start, ["rewards_eval/accuracies", *([] if has_samples else ["reward/eval", "loss/eval"])]):
+        if agree(found := at_start(name)) and len(found) == sum(name in group.curves for group in groups):
+            trained[Point(name, 0)] = found[0]
         else:
             say(f"{label}: the runs' {name} differ before training, or some have none, so this row has none.")
-    win_rates = {name: {0: points[0]} for name, points in sampled.win_rates.items() if 0 in points}
-    return Group(label, START, 1, curves, win_rates=win_rates)
+    return Group(label, [], sampled, trained)
 
 
-def code_labels(runs: Sequence[Run], setups: Sequence[str]) -> list[str | None]:
-    """None where all runs of a setup had the same code, as far as they recorded it. Else a short hash of the run's."""
-
-    def label(run: Run) -> str | None:
-        versions = [version for version in history_before(run.config.run_info, math.inf) if len(version) > 1]
-        code = [{**version, "from": version["from"] if place else 0} for place, version in enumerate(versions)]
-        return f"{stable_hash([sorted(version.items()) for version in code]):016x}"[-6:] if code else None
-
-    labels, by_setup = list(map(label, runs)), defaultdict(list)
-    for index, setup in enumerate(setups):
-        by_setup[setup].append(index)
-    by_loss: dict[str, dict[str, set[str]]] = defaultdict(dict)
-    for run, own, setup in zip(runs, labels, setups, strict=True):
-        by_loss[run.config.loss.get("_target_")].setdefault(setup, set()).update([own] if own else [])
-    for loss, codes in by_loss.items():
-        if len({frozenset(each) for each in codes.values() if each}) > 1:
-            say(f"WARNING: the runs of {loss} differ in their code too, not only in their settings. See code.diff.")
-    for indices in by_setup.values():
-        unknown = [str(runs[index].folder) for index in indices if labels[index] is None]
-        is_mixed = len({labels[index] for index in indices} - {None}) > 1
-        if is_mixed:
-            folders = ", ".join(str(runs[index].folder) for index in indices)
-            say(f"These ran with different code, and are averaged only with --ignore-code: {folders}")
-        elif unknown and len(indices) > 1:
-            say(f"The code of {', '.join(unknown)} was not recorded, and is taken to be that of the other seeds.")
-        for index in indices:
-            labels[index] = (labels[index] or "unknown") if is_mixed else None
-    return labels
-
-
-def read_metrics(run: Run) -> list[dict[str, Any]]:
-    file, last = run.folder / METRICS, run.checkpoints.get(max(run.checkpoints, default=0))
-    if last and file.stat().st_size < read_progress(last).log_sizes.get(METRICS, 0):
-        say(f"WARNING: {file} is shorter than when {last.name} was saved, so its curves end early.")
-    return read_lines(file)
-
-
-def make_labels(settings: list[dict[str, Any]]) -> list[str]:
+def make_labels(settings: list[Settings]) -> list[str]:
     """The loss's name, and the keys whose values tell that loss's groups apart, such as "dpo β=0.1"."""
     labels = []
     for own in settings:
@@ -197,19 +152,19 @@ def make_labels(settings: list[dict[str, Any]]) -> list[str]:
     return labels
 
 
-def tells_apart(key: str, own: dict[str, Any], other: dict[str, Any]) -> bool:
+def tells_apart(key: str, own: Settings, other: Settings) -> bool:
     """Beside a run without adapters, adapter.name=lora says enough, and LoRA's own keys add nothing."""
     kind = f"{key.partition('.')[0]}.name"
     return other.get(key) != own[key] and (key in other or key == kind or other.get(kind) == own.get(kind))
 
 
-def rename(label: str, renames: Mapping[str, str]) -> str:
+def renamed(label: str, renames: dict[str, str]) -> str:
     for old, new in renames.items():
         label = label.replace(old, new)
     return label
 
 
-def sort_key(settings: dict[str, Any]) -> tuple[str, list[float]]:
+def sort_key(settings: Settings) -> tuple[str, list[float]]:
     """By loss, then by value: as text, β=10 would come before β=5."""
     numbers = [value for _, value in sorted(settings.items()) if type(value) in (int, float)]
     return str(settings.get("loss.name")), numbers

@@ -18,7 +18,7 @@ from leandpo.data.records import Splits
 from leandpo.data.splits import dataset_names, dataset_options, find_splits
 from leandpo.data.tokenization import Encoder
 from leandpo.errors import UserError
-from leandpo.evaluation.policies import Policy
+from leandpo.evaluation.policies import Policy, open_policy
 from leandpo.evaluation.runs import Run, run_of
 from leandpo.examples import DataKind
 from leandpo.files import ROOT
@@ -108,7 +108,7 @@ class HeldOut:
         return self.known_sides[run.folder]
 
     def sides_from_data(self, run: Run) -> Sides:
-        config, policy = run.config, Policy.of_checkpoint(run.last, run.config, self.options.model.trust_remote_code)
+        config, policy = run.config, open_policy(run, self.options)
         datasets, has_hold_out = self.datasets(policy, run), config.n_eval_examples > 0
         held_out = read_prompts(datasets, held_out=True) if has_hold_out else []
         as_read = [(train, test if has_hold_out else None) for train, test in datasets]

@@ -1,14 +1,9 @@
-"""A language model as the judge, behind any OpenAI-compatible endpoint.
-
-The key is read from the environment and goes to the client alone. Neither it nor the address is saved or printed.
-"""
+"""A language model as the judge, behind any OpenAI-compatible endpoint. Its key and address are never saved."""
 
 import json
 import os
 import re
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
@@ -27,31 +22,16 @@ INSTRUCTIONS = (
 VERDICT = re.compile(r"(?:^|verdict\W)\W*(?:response[ _])?(a|b|tie)\W*$", re.IGNORECASE)
 REFUSED = "refused every request of a batch: check judge.model, judge.request and OPENAI_API_KEY"
 OF_ONE_REQUEST = (400, 403, 413, 422, 451)  # the statuses with which servers refuse a long or flagged text
-POINTS_FOR_A = {"a": 1.0, "tie": 0.5, "b": 0.0}
-
-
-@dataclass(frozen=True)
-class Verdict:
-    points: float | None  # 1 for a win, 0.5 for a tie, 0 for a loss; None if it is unusable
-    replies: Sequence[str | None] = ()  # with our response as A, then as B
 
 
 def points_for_a(reply: str | None) -> float | None:
     """Only the last line counts, since the lines before it may quote a response."""
     found = VERDICT.search((reply or "").strip().rpartition("\n")[2])
-    return POINTS_FOR_A[found[1].lower()] if found else None
+    return {"a": 1.0, "tie": 0.5, "b": 0.0}[found[1].lower()] if found else None
 
 
 def has_verdict(reply: str | None) -> bool:
     return points_for_a(reply) is not None
-
-
-def combine(as_a: str | None, as_b: str | None) -> Verdict:
-    """A judge that picks the same position in both orders has preferred neither response."""
-    first, second = points_for_a(as_a), points_for_a(as_b)
-    if first is None or second is None:
-        return Verdict(None, [as_a, as_b])
-    return Verdict(0.5 if first == second else float(first > second), [as_a, as_b])
 
 
 class Judge:
@@ -64,12 +44,12 @@ class Judge:
         base_url = options.base_url or os.environ.get("OPENAI_BASE_URL")
         if not (self.key or base_url):
             raise UserError("set OPENAI_API_KEY in the environment, or judge.base_url to a server that needs no key")
-        if base_url and not str(base_url).startswith(("http://", "https://")):
-            raise UserError("judge.base_url must start with http:// or https://")
         if not (self.key.isascii() and self.key.isprintable()):
             raise UserError("OPENAI_API_KEY holds a character that no key has")
         try:
             self.client = openai.OpenAI(api_key=self.key or "none", base_url=base_url, max_retries=options.max_retries)
+            if self.client.base_url.scheme not in ("http", "https"):
+                raise ValueError
         except Exception:  # of a kind that belongs to the client's HTTP library, and that may quote the address
             raise UserError("judge.base_url is not an address like http://localhost:8000/v1") from None
         request = OmegaConf.to_container(options.request) if OmegaConf.is_dict(options.request) else {}
@@ -77,14 +57,15 @@ class Judge:
         self.question, self.n_parallel = options.question, options.n_parallel
         self.problem: str | None = None  # that stops the evaluation
 
-    def compare(self, prompts: list[Prompt], ours: list[str], theirs: list[str], memo: Memo) -> list[Verdict]:
-        messages = [
-            self.message(prompt, a, b)
-            for prompt, one, other in zip(prompts, ours, theirs, strict=True)
-            for a, b in [(one, other), (other, one)]
-        ]
-        setting = [str(self.client.base_url), self.request]  # only its hash is kept
-        refused_in_a_row, self.problem = 0, None
+    def replies(self, prompts: list[Prompt], ours: list[str], theirs: list[str], memo: Memo) -> list[tuple[Any, Any]]:
+        """For each prompt, with our response as A and then as B."""
+        messages = []
+        for prompt, one, other in zip(prompts, ours, theirs, strict=True):
+            for a, b in [(one, other), (other, one)]:  # as JSON, so that no response can pass for its own end
+                texts = {"prompt": prompt.text, "response_a": a.strip(), "response_b": b.strip()}
+                material = json.dumps(texts, ensure_ascii=False, indent=1)
+                messages.append(INSTRUCTIONS.format(question=self.question, material=material))
+        refused_in_a_row = 0
 
         def ask_all(batch: list[str]) -> list[str | None]:
             nonlocal refused_in_a_row
@@ -98,19 +79,15 @@ class Judge:
                 self.problem = self.problem or REFUSED
             return replies
 
+        causes = [[[str(self.client.base_url), self.request], message] for message in messages]
         with ThreadPoolExecutor(self.n_parallel) as pool:
-            replies = memo.get("Judging", setting, messages, ask_all, self.n_parallel, is_final=has_verdict)
+            replies = memo.get("Judging", causes, messages, ask_all, self.n_parallel, is_final=has_verdict)
         if self.problem or set(replies) == {None}:
             raise UserError(f"the judge {self.problem or REFUSED}. Finished verdicts are kept")
-        return list(map(combine, replies[0::2], replies[1::2]))
-
-    def message(self, prompt: Prompt, a: str, b: str) -> str:
-        """As JSON, so that no response can pass for the end of its own text."""
-        texts = {"prompt": prompt.text, "response_a": a.strip(), "response_b": b.strip()}
-        return INSTRUCTIONS.format(question=self.question, material=json.dumps(texts, ensure_ascii=False, indent=1))
+        return list(zip(replies[0::2], replies[1::2], strict=True))
 
     def ask(self, message: str) -> str | None:
-        """None if the endpoint refuses this one request, as for its length or content, or if `problem` is set."""
+        """None if the endpoint refuses this one request, or if that sets `problem`."""
         import openai
 
         try:
@@ -121,9 +98,7 @@ class Judge:
             if (status := error.status_code) not in OF_ONE_REQUEST:  # its text may quote the key
                 self.problem = f"answered with status {status}: check OPENAI_API_KEY, judge.model and the quota"
             reason = error.message
-        except openai.APIError:
-            self.problem = "cannot be reached: check judge.base_url"
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except (openai.APIError, AttributeError, LookupError, TypeError, ValueError):
             self.problem = "did not answer with a chat completion: check judge.base_url, which usually ends in /v1"
         if not self.problem:
             print(f"  the judge refused a request: {printable(self.without_key(str(reason))):.200}")

@@ -2,68 +2,67 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from leandpo.evaluation.workers import Workers
 from leandpo.files import writing_to
 from leandpo.progress import progress_of
 
-T = TypeVar("T")
 FILE_NAME = ".eval_cache-v1.jsonl"  # hidden, so that a folder of pairs does not seem to hold another data file
+Compute = Callable[..., list[Any]]  # (batch, *models) to a value for each item
+
+
+def map_here(compute: Compute, batches: list[list[Any]], models: dict[str, Any]) -> Iterator[list[Any]]:
+    return (compute(batch, *models.values()) for batch in batches)
 
 
 class Memo:
-    """One folder's file, which grows by a batch at a time. Values in `others`, such as a sweep's, are copied in.
-
-    Without a folder, values are kept in memory only.
-    """
-
-    def __init__(self, folder: Path | None, others: Sequence["Memo"] = (), workers: Workers | None = None) -> None:
-        self.path, self.others = folder / FILE_NAME if folder else None, others
-        self.workers = workers or Workers()  # who computes what is missing
+    def __init__(self, folder: Path | None = None, map_batches: Callable[..., Iterator[list[Any]]] = map_here) -> None:
         self.values: dict[str, Any] = {}
+        self.map_batches = map_batches
+        self.move_to(folder)
+
+    def move_to(self, folder: Path | None) -> None:
+        """Its file grows by a batch at a time. What the folders before it knew is copied in, as it is used."""
+        self.path, self.in_file = folder / FILE_NAME if folder else None, dict[str, Any]()
         for line in self.path.read_bytes().splitlines() if self.path and self.path.exists() else []:
-            with suppress(ValueError, TypeError):  # a blank line, or one that an interruption or damage has spoilt
-                self.values |= json.loads(line)
+            with suppress(ValueError, TypeError):  # a blank line, or one that an interruption has spoilt
+                self.in_file |= json.loads(line)
+        self.values |= self.in_file
 
     def get(
         self,
         what: str,
-        setting: object,
-        items: Sequence[T],
-        compute: Callable[[list[T]], list[Any]],
+        causes: list[list[Any]],
+        items: list[Any],
+        compute: Compute,
         batch_size: int,
-        version: str | None = None,
+        models: dict[str, Any] | None = None,
+        suffix: str = "",
         is_final: Callable[[Any], bool] = lambda value: value is not None,
     ) -> list[Any]:
-        """The value of each item. `compute` gets those not known yet, and a value that is not final is not kept.
-
-        `version` is the part of the setting that the first release did not know. Its values count for any.
-        Where the items differ in their setting, `setting` is a function that splits one into (setting, the rest).
-        """
-        parts = [setting(item) if callable(setting) else (setting, item) for item in items]
-        texts = [json.dumps([what, *each]) for each in parts]
-        plain = [hashlib.sha256(text.encode()).hexdigest()[:32] for text in texts]
-        keys = [key if version is None or key in self.values else f"{key}-{version}" for key in plain]
-        for other in self.others:
-            self._keep({key: other.values[key] for key in keys if key in other.values and key not in self.values})
-        values = {key: self.values[key] for key in keys if key in self.values and is_final(self.values[key])}
+        """The value of each item, which depends on its `causes` alone. One that is not final is not kept."""
+        texts = [json.dumps([what, *each]) for each in causes]
+        keys = [hashlib.sha256(text.encode()).hexdigest()[:32] + suffix for text in texts]
+        values = {key: self.values[key] for key in keys if is_final(self.values.get(key))}
+        self._keep(values)
         by_length = sorted(range(len(items)), key=lambda index: -len(texts[index]))  # for less padding
         missing = list({keys[index]: items[index] for index in by_length if keys[index] not in values}.items())
         batches = [dict(missing[start : start + batch_size]) for start in range(0, len(missing), batch_size)]
+        answers = self.map_batches(compute, [list(batch.values()) for batch in batches], models or {})
         with progress_of(what, "item", total=len(missing), brief=True) as bar:
-            for index, answers in self.workers.map(compute, [list(batch.values()) for batch in batches]):
-                computed = dict(zip(batches[index], answers, strict=True))
-                values |= computed
-                self._keep({key: value for key, value in computed.items() if is_final(value)})
-                bar.update(len(computed))
+            for batch, answer in zip(batches, answers, strict=True):
+                values |= zip(batch, answer, strict=True)
+                self._keep({key: values[key] for key in batch if is_final(values[key])})
+                bar.update(len(batch))
         return [values[key] for key in keys]
 
-    def _keep(self, new: dict[str, Any]) -> None:
+    def _keep(self, values: dict[str, Any]) -> None:
+        new = {key: value for key, value in values.items() if self.in_file.get(key) != value}
         self.values |= new
+        self.in_file |= new
         if new and self.path:
             with writing_to(self.path), open(self.path, "a") as file:
                 file.write(f"\n{json.dumps(new)}")

@@ -1,5 +1,6 @@
-"""A model to evaluate: its samples, and its exact KL divergence from another. Weights load only if work is left."""
+"""The models that a command names: their samples, and the KL between two. Weights load only if work is left."""
 
+import math
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,31 +14,30 @@ import numpy as np
 import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from leandpo import code_identity, devices, kv_cache, sampling
+from leandpo import code_identity, devices
 from leandpo.architecture import length_limit, max_positions
-from leandpo.data.tokenization import Encoder, load_tokenizer
-from leandpo.errors import UserError
+from leandpo.data.tokenization import Encoder, Tokenizer, load_tokenizer
+from leandpo.errors import UserError, true_or_false, whole_number
 from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.questions import TokenizedPrompt, text_of
-from leandpo.evaluation.workers import Task
+from leandpo.evaluation.reward_function import Reward
+from leandpo.evaluation.runs import Run, find_runs
 from leandpo.examples import Example
 from leandpo.files import CONFIG_FOLDER
 from leandpo.head import vocab_terms
 from leandpo.logprobs import Scorer
-from leandpo.model import adapters, assembly
-from leandpo.model.adapters import adapter_identity, is_quantized
+from leandpo.model import adapters
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG, AdapterBase, check_whole
-from leandpo.model.precision import Precision, check_dtypes
-from leandpo.model.pythia import has_exact_keys
+from leandpo.model.loading import load_scorer
+from leandpo.model.precision import Precision, check_dtypes, has_exact_keys
 from leandpo.model.weights import Source, check_base, find_weights, policy_source, tokenizer_for
 from leandpo.packing import by_example
 from leandpo.stop_tokens import stop_token_ids
 
-DEVICE = devices.default_device()
-_IDENTITIES = (code_identity.of_forward_pass(), code_identity.of_modules([sampling, kv_cache]))
-EDITS = list(filter(code_identity.unless_released, _IDENTITIES))  # of the code that makes samples and KLs
+EDITS = code_identity.edits()  # of the code that makes samples and KLs
+LEAST = {"n_prompts": 1, "n_test_prompts": 0, "n_samples": 2, "max_new_tokens": 1, "batch_size": 1, "seed": 0}
+LEAST |= {"sampling_tokens": 1, "judge.n_parallel": 1, "judge.max_retries": 0}
 
 Draw = tuple[int, int, int, list[int]]  # the sample's room and number, and its prompt's id and tokens
 
@@ -53,26 +53,13 @@ class Sample:
 class Policy:
     """The weights in `source`, in the precision and with the adapters and quantisation of the run in `config`."""
 
-    def __init__(self, source: Source, config: DictConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, source: Source, config: DictConfig, tokenizer: Tokenizer) -> None:
         self.source, self.config, self.tokenizer = source, config, tokenizer
         self.folder = Path(source.adapter or source.base)  # or its name on the hub
         self.precision = Precision.of_policy(config.model)
         self.positions = max_positions(source.config()) or sys.maxsize
-        if source.adapter or is_quantized(config):
-            adapters.require("peft", *(["bitsandbytes"] if is_quantized(config) else []))
-
-    @classmethod
-    def of_checkpoint(
-        cls, folder: Path, config: DictConfig, trust_remote_code: bool, tokenizer: PreTrainedTokenizerBase | None = None
-    ) -> "Policy":
-        check_whole(folder)
-        tokenizer = tokenizer or load_tokenizer(str(folder), trust_remote_code=trust_remote_code)
-        return cls(_weights_of(folder, config, trust_remote_code), config, tokenizer)
-
-    def checked(self, options: DictConfig) -> "Policy":
-        self.source.check_whole()
-        check_base(self.source, options.get("allow_other_base", False))
-        return self
+        if source.adapter or adapters.is_quantized(config):
+            adapters.require("peft", *(["bitsandbytes"] if adapters.is_quantized(config) else []))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -80,117 +67,133 @@ class Policy:
 
     @cached_property
     def identity(self) -> list[Any]:
-        exact_keys = ["exact keys"] if has_exact_keys(self.source.config(), self.precision.compute) else []
-        return [self.fingerprint, repr(self.precision), *adapter_identity(self.config, self.source), *exact_keys]
+        keys = ["exact keys"] if has_exact_keys(self.source.config(), self.precision.compute) else []
+        return [self.fingerprint, repr(self.precision), *adapters.adapter_identity(self.config, self.source), *keys]
 
     @cached_property
     def scorer(self) -> Scorer:
-        devices.set_up(DEVICE, tf32=False)
-        model, _ = assembly.load_with_adapter(self.source, self.precision.weights, self.config, len(self.tokenizer))
-        return assembly.onto_one_device(model, self.config, self.precision.compute, DEVICE, self.positions)
+        devices.set_up(devices.default_device(), tf32=False)
+        return load_scorer(self.source, self.precision, self.config, len(self.tokenizer), self.positions)
 
     @cached_property
     def encoder(self) -> Encoder:
         return Encoder.of(self.config, self.tokenizer, length_limit(self.config.max_length, self.source.config()))
 
     def __getstate__(self) -> dict[str, Any]:
-        """For a worker, which loads its own weights. A compiled chat template cannot be pickled."""
-        return {name: value for name, value in vars(self).items() if name not in ("scorer", "encoder")}
-
-    def unload(self) -> None:
-        vars(self).pop("scorer", None)
+        """For a worker. A compiled chat template cannot be pickled."""
+        return {name: value for name, value in vars(self).items() if name != "encoder"}
 
     def sample(
-        self, questions: Sequence[TokenizedPrompt], temperature: float, options: DictConfig, memo: Memo, draw: int = 0
-    ) -> list[Sample]:
-        return [only for (only,) in self.sample_several(questions, temperature, options, memo, [draw])]
-
-    def sample_several(
         self,
-        questions: Sequence[TokenizedPrompt],
+        questions: list[TokenizedPrompt],
         temperature: float,
+        draws: Sequence[int],
         options: DictConfig,
         memo: Memo,
-        draws: Sequence[int],
     ) -> list[list[Sample]]:
         """For each question, one per draw. It depends on its prompt, the seed and the draw alone."""
-        stops, max_tokens = stop_token_ids(self.tokenizer), options.get("sampling_tokens") or sampling.SAMPLING_TOKENS
-        generate = Task(partial(_generate, seed=options.seed, temperature=temperature, max_tokens=max_tokens), (self,))
+        stops, seed = stop_token_ids(self.tokenizer), options.seed
+        items = [(each.room, draw, each.prompt.id, each.tokens) for each in questions for draw in draws]
         setting = [self.identity, stops, float(temperature)]
-
-        def split(item: Draw) -> tuple[list[Any], Any]:
-            room, draw, *prompt = item
-            return [*setting, room, options.seed, draw, *EDITS], prompt
-
-        items = [(q.room or options.max_new_tokens, draw, q.prompt.id, q.tokens) for q in questions for draw in draws]
-        drawn = iter(memo.get("Sampling", split, items, generate, options.batch_size))
+        causes = [[[*setting, room, seed, draw, *EDITS], prompt] for room, draw, *prompt in items]
+        generate = partial(_generate, seed=seed, temperature=temperature, max_tokens=options.sampling_tokens)
+        drawn = iter(memo.get("Sampling", causes, items, generate, options.batch_size, {"policy": self}))
         return [
             [
-                Sample(question, tokens, text_of(self.tokenizer, question, tokens, stops), finished=tokens[-1] in stops)
-                for tokens in islice(drawn, len(draws))
+                Sample(q, ids, text_of(self.tokenizer, q, ids, stops), ids[-1] in stops)
+                for ids in islice(drawn, len(draws))
             ]
-            for question in questions
+            for q in questions
         ]
 
-    def kl_from(self, reference: "Policy", samples: Sequence[Sample], batch_size: int, memo: Memo) -> list[float]:
-        """Each sample's sum, over its positions, of the exact KL between the two next-token distributions.
+    def kls(self, reference: "Policy", samples: list[Sample], best_of: int, batch_size: int, memo: Memo) -> list[float]:
+        """At temperature 1, their mean is the KL between the two distributions over whole responses.
 
-        Over samples at temperature 1 its mean is the KL between the distributions of whole responses.
+        For the best of N that is KL(best of N ‖ policy) + E[log policy − log reference], and this bounds it.
         """
+        of_picking = math.log(best_of) - (best_of - 1) / best_of  # the first term's most, reached if no samples tie
         if self.identity == reference.identity:
-            reference = self  # one copy of the weights will do
-        items = [(each.question.tokens, each.tokens) for each in samples]
-        return memo.get(
-            "KL", [self.identity, reference.identity, *EDITS], items, Task(_kls, (self, reference)), batch_size
-        )
+            return [of_picking] * len(samples)
+        examples = [Example(each.question.tokens, [each.tokens]) for each in samples]
 
-    def logps(self, samples: Sequence[Sample], batch_size: int, memo: Memo) -> list[float]:
-        """The log-probability of each whole sample."""
-        items = [(each.question.tokens, each.tokens) for each in samples]
-        return memo.get("Log-probabilities", [self.identity, *EDITS], items, Task(_logps, (self,)), batch_size)
+        def get(what: str, compute: Any, **models: Policy) -> list[float]:
+            setting = [*(model.identity for model in models.values()), *EDITS]
+            causes = [[setting, [each.question.tokens, each.tokens]] for each in samples]
+            return memo.get(what, causes, examples, compute, batch_size, models)
 
-
-def model_options(options: DictConfig) -> dict[Any, Any]:
-    """Those that the user has set."""
-    return {key: value for key, value in options.model.items() if value is not None and value != {}}
+        if best_of == 1:
+            return get("KL", _kls, policy=self, reference=reference)
+        logps = get("Log-probabilities", _logps, policy=self), get("Log-probabilities", _logps, reference=reference)
+        return [of_picking + ours - theirs for ours, theirs in zip(*logps, strict=True)]
 
 
-def open_model(name: str, options: DictConfig, settings: dict[str, Any]) -> Policy:
-    """A model that is no run, with training's defaults under `settings`. Only its positions bound a prompt."""
-    is_adapter = (Path(name).expanduser() / ADAPTER_CONFIG).exists()  # which knows its base
-    model = {"archive": name if is_adapter else None} | settings
-    model |= {"name_or_path": None if is_adapter else name, "trust_remote_code": options.model.trust_remote_code}
+def rewards_of(samples: list[list[Sample]], reward: Reward | None, memo: Memo) -> list[list[Any]]:
+    """For each prompt's samples. None for one that is too long for a reward model."""
+    flat = [sample for own in samples for sample in own]
+    prompts, texts = [each.question.prompt for each in flat], [each.text for each in flat]
+    rewards = iter(reward.rewards(prompts, texts, memo) if reward else [])
+    return [list(islice(rewards, len(own))) for own in samples]
+
+
+def check_options(options: DictConfig) -> None:
+    """Of eval.py or make_pairs.py."""
+    for key, least in LEAST.items():
+        if (value := OmegaConf.select(options, key, default=least)) is not None or key != "max_new_tokens":
+            whole_number(key, value, least)
+    for key in ("include_start", "last_only", "allow_other_base", "model.trust_remote_code"):
+        true_or_false(key, OmegaConf.select(options, key, default=False))
+    if "api_key" in options or "api_key" in options.get("judge", {}):
+        raise UserError("a key is no option, so that it is never saved: set OPENAI_API_KEY in the environment")
+
+
+def named_runs(options: DictConfig) -> list[Run]:
+    """Those under run= that have a checkpoint, or the model that is named in their place."""
+    given = {str(key): value for key, value in options.model.items() if value is not None and value != {}}
+    if (options.run is None) == ("name_or_path" not in given):
+        raise UserError("give run=<a run, checkpoint or sweep>, or in place of it any model, as model.name_or_path=")
+    if options.run is None:
+        if options.datasets is None or options.output is None:
+            raise UserError("a model that is no run needs datasets=[...] for its prompts, and output=<folder>")
+        return [as_run(given["name_or_path"], given, Path(str(options.output)).expanduser())]
+    if unread := given.keys() - {"trust_remote_code"}:
+        raise UserError(f"a run has its own model.{min(unread)}: leave it out, or give its checkpoint as name_or_path")
+    runs = find_runs(options.run)
+    if len(waiting := [str(run.folder) for run in runs if not run.checkpoints]) == len(runs):
+        raise UserError(f"{options.run} has no checkpoint")
+    if waiting:
+        print(f"Left out, with no checkpoint yet: {', '.join(waiting)}")
+    return [run for run in runs if run.checkpoints]
+
+
+def as_run(name: object, settings: dict[str, Any], folder: Path) -> Run:
+    """Any model, with training's defaults under the `settings` of its group."""
+    is_adapter = (Path(str(name)).expanduser() / ADAPTER_CONFIG).exists()  # which knows its base
+    model = settings | {"name_or_path": None} | {"archive" if is_adapter else "name_or_path": str(name)}
     defaults = OmegaConf.load(CONFIG_FOLDER / "config.yaml")
     config: Any = OmegaConf.merge(defaults, {"model": model, "adapter": {"name": "none"}})
     check_dtypes(config.model)
-    policy = Policy(policy_source(config.model), config, tokenizer_for(config.model)).checked(options)
-    policy.encoder.max_length = policy.positions
+    return Run(folder, config, {})
+
+
+def open_policy(run: Run, options: DictConfig, checkpoint: Path | None = None, tokenizer: Any = None) -> Policy:
+    """By default, the run's last checkpoint."""
+    own_code = options.model.trust_remote_code
+    if run.checkpoints:
+        check_whole(checkpoint := checkpoint or run.last)
+        tokenizer = tokenizer or load_tokenizer(str(checkpoint), trust_remote_code=own_code)
+        policy = Policy(_weights_of(checkpoint, run.config, own_code), run.config, tokenizer)
+    else:
+        policy = Policy(policy_source(run.config.model), run.config, tokenizer_for(run.config.model))
+        policy.encoder.max_length = policy.positions  # nothing else bounds its prompts
+    policy.source.check_whole()
+    check_base(policy.source, options.allow_other_base)
     return policy
 
 
-def _generate(policy: Policy, batch: list[Draw], seed: int, temperature: float, max_tokens: int) -> list[list[int]]:
-    n_new, max_length = max(room for room, *_ in batch), max(room + len(tokens) for room, *_, tokens in batch)
-    numbers = np.stack([np.random.default_rng([seed, draw, prompt]).random(n_new) for _, draw, prompt, _ in batch])
-    prompts = [tokens for *_, tokens in batch]
-    drawn = policy.scorer.draw_samples(
-        policy.tokenizer, prompts, torch.from_numpy(numbers), temperature, max_tokens, max_length=max_length
-    )
-    return [each.tokens[:room] for each, (room, *_) in zip(drawn, batch, strict=True)]  # the limits were the batch's
-
-
-@torch.no_grad()
-def _kls(policy: Policy, reference: Policy, batch: list[tuple[list[int], list[int]]]) -> list[float]:
-    examples = [Example(prompt, [tokens]) for prompt, tokens in batch]
-    terms = vocab_terms(token_kl, policy.scorer.logits(examples)[0], reference.scorer.logits(examples)[0])
-    if not terms.isfinite().all():
-        raise UserError(f"the KL of {policy.folder} is not finite")
-    return [part.sum().item() for part in by_example(terms.cpu().double(), examples)]
-
-
-@torch.no_grad()
-def _logps(policy: Policy, batch: list[tuple[list[int], list[int]]]) -> list[float]:
-    examples = [Example(prompt, [tokens]) for prompt, tokens in batch]
-    return [part.sum().item() for part in by_example(policy.scorer(examples)[0].cpu().double(), examples)]
+def open_only_policy(runs: list[Run], options: DictConfig) -> Policy:
+    if len(runs) > 1 or ("run_info" in runs[0].config and not runs[0].checkpoints):
+        raise UserError(f"name one run that has a checkpoint, in place of {', '.join(str(run.folder) for run in runs)}")
+    return open_policy(runs[0], options)
 
 
 def _weights_of(checkpoint: Path, config: DictConfig, trust_remote_code: bool) -> Source:
@@ -203,8 +206,31 @@ def _weights_of(checkpoint: Path, config: DictConfig, trust_remote_code: bool) -
     return find_weights(str(checkpoint), None, trust_remote_code)
 
 
-def token_kl(logps: Tensor, reference_logps: Tensor) -> Tensor:
-    """Two of [n, V], to [n]."""
-    if logps.shape != reference_logps.shape:
-        raise UserError("the reference has another number of tokens than the policy, so there is no KL between them")
-    return (logps.exp() * (logps - reference_logps)).sum(1)
+def _generate(batch: list[Draw], policy: Policy, seed: int, temperature: float, max_tokens: int) -> list[list[int]]:
+    n_new, max_length = max(room for room, *_ in batch), max(room + len(tokens) for room, *_, tokens in batch)
+    numbers = np.stack([np.random.default_rng([seed, draw, prompt]).random(n_new) for _, draw, prompt, _ in batch])
+    prompts = [tokens for *_, tokens in batch]
+    drawn = policy.scorer.draw_samples(
+        policy.tokenizer, prompts, torch.from_numpy(numbers), temperature, max_tokens, max_length=max_length
+    )
+    return [each.tokens[:room] for each, (room, *_) in zip(drawn, batch, strict=True)]  # the limits were the batch's
+
+
+@torch.no_grad()
+def _kls(examples: list[Example], policy: Policy, reference: Policy) -> list[float]:
+    """Each sample's sum, over its positions, of the exact KL between the two next-token distributions."""
+
+    def token_kl(logps: Tensor, reference_logps: Tensor) -> Tensor:  # two of [n, V], to [n]
+        if logps.shape != reference_logps.shape:
+            raise UserError("the reference has another number of tokens than the policy, so there is no KL")
+        return (logps.exp() * (logps - reference_logps)).sum(1)
+
+    terms = vocab_terms(token_kl, policy.scorer.logits(examples)[0], reference.scorer.logits(examples)[0])
+    if not terms.isfinite().all():
+        raise UserError(f"the KL of {policy.folder} is not finite")
+    return [part.sum().item() for part in by_example(terms.cpu().double(), examples)]
+
+
+@torch.no_grad()
+def _logps(examples: list[Example], policy: Policy) -> list[float]:
+    return [part.sum().item() for part in by_example(policy.scorer(examples)[0].cpu().double(), examples)]

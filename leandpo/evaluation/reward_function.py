@@ -6,9 +6,8 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from itertools import groupby, islice
-from types import ModuleType
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -20,17 +19,33 @@ from leandpo.data.records import stable_hash
 from leandpo.data.values import optional
 from leandpo.errors import UserError, did_you_mean
 from leandpo.evaluation.memo import Memo
-from leandpo.evaluation.policies import DEVICE, Sample
 from leandpo.evaluation.rewards import LARGEST, RewardModel
 
 
 class RewardFunction:
     label, input = None, "function"
 
-    def __init__(self, options: DictConfig) -> None:
-        self.name = str(options.reward_function)
-        self.module, self.function = _find(self.name)
-        own_name = self.name.rpartition(".")[2]
+    def __init__(self, name: str) -> None:
+        self.name, (path, _, own_name) = name, name.rpartition(".")
+        if own_name == "py" or not (own_name.isidentifier() and all(path.split("."))) or os.sep in path:
+            raise UserError(f"reward_function={name} is not module.function, such as rules.correct for one in rules.py")
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # last, so that no file there stands in for a library
+        try:
+            self.module = importlib.import_module(path)
+        except (Exception, SystemExit) as error:
+            source = f"importing {path} from the working directory or PYTHONPATH"
+            raise UserError(f"reward_function={name}: {source} raised {_described(error, path)}") from None
+        self.function: Any = getattr(self.module, own_name, None)
+        if not callable(self.function):
+            hint = did_you_mean(own_name, vars(self.module))
+            raise UserError(f"reward_function={name}: {self.module} has no function {own_name}.{hint}")
+        try:
+            inspect.signature(self.function).bind("prompt", "responses", "row")
+        except TypeError:
+            raise UserError(f"reward_function={name} must take three arguments: prompt, responses, row") from None
+        except ValueError:  # compiled code may not tell
+            pass
         self.setting = [own_name, code_identity.of_name(self.module, own_name)]
         self.identity = f"{stable_hash(self.setting):016x}"
 
@@ -40,70 +55,31 @@ class RewardFunction:
         return [score for (prompt, _), run in runs for score in self.score(prompt, [response for _, response in run])]
 
     def score(self, prompt: Prompt, responses: list[str]) -> list[float]:
-        asked, row = copy.deepcopy((optional(prompt.row, "prompt", prompt.text), prompt.row))
-        try:
-            returned = self.function(asked, list(responses), row)
-        except (Exception, SystemExit) as error:
-            raise self.blame(prompt, f"raised {_described(error, self.module)}") from None
-        scores = _plain(returned)
-        if not isinstance(scores, list | tuple):
-            raise self.blame(prompt, f"returned {returned!r:.60}, not a list with one score per response")
-        if len(scores) != len(responses):
-            raise self.blame(prompt, f"returned {len(scores)} scores for {len(responses)} responses")
-        for score in map(_plain, scores):
-            if not (isinstance(score, int | float) and abs(score) <= LARGEST):  # NaN compares as false
-                raise self.blame(prompt, f"returned the score {score!r:.60}, which is not a number within ±{LARGEST:g}")
-        return list(map(float, scores))
-
-    def blame(self, prompt: Prompt, cause: str) -> UserError:
         text = prompt.text if isinstance(prompt.text, str) else prompt.text[-1]["content"]
         shown = text if len(text) <= 120 else f"{text[:50]} ... {text[-65:]}"
-        return UserError(f"reward_function={self.name}, for the prompt {shown!r}, {' '.join(cause.split())}")
+        blamed = f"reward_function={self.name}, for the prompt {shown!r},"
+        asked, row = copy.deepcopy((optional(prompt.row, "prompt", prompt.text), prompt.row))
+        try:
+            scores = _plain(self.function(asked, list(responses), row))
+        except (Exception, SystemExit) as error:
+            raise UserError(f"{blamed} raised {_described(error, self.module.__name__)}") from None
+        if not isinstance(scores, list | tuple) or len(scores) != len(responses):
+            raise UserError(f"{blamed} returned {scores!r:.60}, not a list of {len(responses)} scores")
+        for score in map(_plain, scores):
+            if not (isinstance(score, int | float) and abs(score) <= LARGEST):  # NaN compares as false
+                raise UserError(f"{blamed} returned the score {score!r:.60}, not a number within ±{LARGEST:g}")
+        return list(map(float, scores))
 
 
 Reward = RewardModel | RewardFunction
 
 
-def reward_from(options: DictConfig, device: torch.device = DEVICE) -> Reward | None:
-    if options.get("reward_function") is None:
-        return None if options.get("reward_model") is None else RewardModel(options, device)
-    if options.get("reward_model") is not None:
+def reward_from(options: DictConfig, device: torch.device | None = None) -> Reward | None:
+    if options.reward_function is None:
+        return None if options.reward_model is None else RewardModel(options, device)
+    if options.reward_model is not None:
         raise UserError("reward_model and reward_function are both set: choose one")
-    return RewardFunction(options)
-
-
-def rewards_by_prompt(reward: Reward, samples: Sequence[Sequence[Sample]], memo: Memo) -> list[list[Any]]:
-    """None for a sample that is too long for a reward model."""
-    flat = [sample for own in samples for sample in own]
-    rewards = iter(reward.rewards([each.question.prompt for each in flat], [each.text for each in flat], memo))
-    return [list(islice(rewards, len(own))) for own in samples]
-
-
-def _find(target: str) -> tuple[ModuleType, Callable[..., Any]]:
-    path, _, name = target.rpartition(".")
-    if name == "py" or not (name.isidentifier() and all(path.split("."))) or os.sep in path:
-        raise UserError(f"reward_function={target} is not module.function, such as rules.correct for one in rules.py")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # last, so that no file there stands in for a library
-    try:
-        module = importlib.import_module(path)
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and f"{path}.".startswith(f"{error.name}."):
-            problem = f"there is no module {path} in the working directory or on PYTHONPATH"
-        else:
-            problem = f"importing {path} raised {_described(error, None)}"
-        raise UserError(f"reward_function={target}: {problem}") from None
-    function = getattr(module, name, None)
-    if not callable(function):
-        place = getattr(module, "__file__", None) or path
-        raise UserError(f"reward_function={target}: {place} has no function {name}.{did_you_mean(name, vars(module))}")
-    try:
-        inspect.signature(function).bind("prompt", "responses", "row")
-    except TypeError:
-        raise UserError(f"reward_function={target} must take three arguments: prompt, responses, row") from None
-    except ValueError:  # compiled code may not tell
-        pass
-    return module, function
+    return RewardFunction(str(options.reward_function))
 
 
 def _plain(value: Any) -> Any:
@@ -111,11 +87,10 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _described(error: BaseException, module: ModuleType | None) -> str:
-    """With the last line that it passed in the module, or else in any file."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
-    last = ([frame for frame in frames if frame.filename == getattr(module, "__file__", None)] or frames)[-1]
-    file, line = last.filename, last.lineno
-    if isinstance(error, SyntaxError) and module is None:
-        file, line = str(error.filename), error.lineno
-    return " ".join(f"{type(error).__name__}: {error!s:.300} ({file}, line {line})".split())
+def _described(error: BaseException, module: str) -> str:
+    """With the last line that it passed in the user's module."""
+    frames = traceback.walk_tb(error.__traceback__)
+    places = [
+        f"({each.f_code.co_filename}, line {n})" for each, n in frames if each.f_globals.get("__name__") == module
+    ]
+    return " ".join([f"{type(error).__name__}:", *str(error)[:300].split(), *places[-1:]])

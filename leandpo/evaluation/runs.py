@@ -1,4 +1,4 @@
-"""Run folders as evaluation reads them, and the JSON Lines files in them."""
+"""Run folders as evaluation reads them, and the files that it writes there."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,18 +13,23 @@ from omegaconf import DictConfig, OmegaConf
 from leandpo import checksums
 from leandpo.data.records import stable_hash
 from leandpo.errors import UserError
+from leandpo.evaluation.intervals import MOST_UNUSABLE
 from leandpo.files import atomically, read_yaml
-from leandpo.model.checkpoint_info import checkpoint_info
-from leandpo.runtime import checkpoints
+from leandpo.model.checkpoint_info import FINAL, checkpoint_info, step_folders
+from leandpo.runtime.checkpoints import read_progress
 from leandpo.runtime.folders import read_config, with_paths_found
 from leandpo.runtime.metrics import METRICS
 
-RESULTS, SAMPLES_FOLDER = "eval.jsonl", "eval_samples"
+RESULTS = "eval.jsonl"
 MODEL_RECORD = "evaluated.yaml"  # marks the results of a model that is no run
+MEASURES = {"kl": "kl", "length": "length", "reward": "reward", "win_rate": "win"}  # and their names for one sample
+Row = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
+    """Any other model counts as a run that has only its start weights."""
+
     folder: Path
     config: DictConfig
     checkpoints: dict[int, Path]  # by examples seen, oldest first
@@ -33,8 +38,14 @@ class Run:
     def last(self) -> Path:
         return self.checkpoints[max(self.checkpoints)]
 
+    def checkpoint_hash(self, examples: int) -> str | None:
+        """A run that went back to an earlier checkpoint makes other ones under the same names."""
+        files = checksums.read(self.checkpoints[examples]) if examples and examples in self.checkpoints else {}
+        weights = [value for name, value in sorted(files.items()) if name.endswith(".safetensors")]
+        return f"{stable_hash(weights):016x}" if weights else None
 
-def find_runs(path: object) -> list[Run]:
+
+def find_runs(path: object, with_models: bool = False) -> list[Run]:
     """The run in a folder, the run of a checkpoint with only that checkpoint, or every run below a sweep's folder."""
     folder = Path(str(path)).expanduser()
     if not folder.exists():
@@ -45,19 +56,14 @@ def find_runs(path: object) -> list[Run]:
         if own := {examples: each for examples, each in run.checkpoints.items() if each == folder.resolve()}:
             return [Run(run.folder, run.config, own)]
     runs = [_open(file.parent) for file in sorted(folder.rglob(METRICS)) if is_run(file.parent)]
+    for file in sorted(folder.rglob(MODEL_RECORD)) if with_models else []:
+        if not {"name", "identity"} <= set(record := read_yaml(file)):
+            raise UserError(f"{file} is damaged: evaluate the model again, into a new folder")
+        config = {"seed": 0, "loss": {"name": record.name}, "run_info": {"fingerprints": {"model": record.identity}}}
+        runs.append(Run(file.parent, OmegaConf.create(config), {}))
     if not runs:
         raise UserError(f"{path} holds no run: a run's folder has the config.yaml and {METRICS} that train.py wrote")
     return runs
-
-
-def find_one_run(path: object) -> Run:
-    """For its last checkpoint."""
-    run, *others = find_runs(path)
-    if others:
-        raise UserError(f"{path} holds {len(others) + 1} runs: name one of them, such as {run.folder}")
-    if not run.checkpoints:
-        raise UserError(f"{run.folder} has no checkpoint")
-    return run
 
 
 def run_of(model: Path) -> Run | None:
@@ -68,28 +74,15 @@ def run_of(model: Path) -> Run | None:
     return next((_open(place) for place in places if is_run(place)), None)
 
 
-def find_evaluated_models(path: object) -> list[Run]:
-    """For the report: each as a run of one seed that never trained, with the model's name in place of a loss's."""
-    models = []
-    for file in sorted(Path(str(path)).expanduser().rglob(MODEL_RECORD)):
-        record = read_yaml(file)
-        if not {"name", "identity"} <= set(record):
-            raise UserError(f"{file} is damaged: evaluate the model again, into a new folder")
-        config = {"seed": 0, "loss": {"name": record.name}, "run_info": {"fingerprints": {"model": record.identity}}}
-        models.append(Run(file.parent, OmegaConf.create(config), {}))
-    return models
-
-
 def is_run(folder: Path) -> bool:
-    config = folder / "config.yaml"
-    return (folder / METRICS).exists() and config.exists() and "run_info" in read_config(folder)
+    return (folder / METRICS).exists() and (folder / "config.yaml").exists() and "run_info" in read_config(folder)
 
 
 def _open(folder: Path) -> Run:
     by_examples = {}
-    for checkpoint in [*checkpoints.step_folders(folder), *folder.glob(checkpoints.FINAL)]:
+    for checkpoint in [*step_folders(folder), *folder.glob(FINAL)]:
         with unless_deleted(checkpoint):
-            by_examples[checkpoints.read_progress(checkpoint).examples] = checkpoint
+            by_examples[read_progress(checkpoint).examples] = checkpoint
     return Run(folder, with_paths_found(read_config(folder), folder), by_examples)
 
 
@@ -105,9 +98,9 @@ def unless_deleted(*folders: Path) -> Iterator[None]:
 
 
 @contextmanager
-def claiming(output: Path, name: str, record: dict[str, Any], result: str, free: Sequence[str]) -> Iterator[None]:
-    """Keep a folder for one command. Once it has its `result`, only the `free` keys of its record may differ."""
-    file = output / name
+def claiming(file: Path, record: Row, result: str, free: Sequence[str]) -> Iterator[None]:
+    """Keep the file's folder for one command. Once it has its `result`, only the record's `free` keys may differ."""
+    output = file.parent
     is_ours = file.exists() and list(record)[-1] in read_yaml(file)  # a user's file may have that name
     if not is_ours and (output.is_file() or any(output.glob("[!.]*"))):
         raise UserError(f"output={output} exists and is not an empty folder")
@@ -120,33 +113,50 @@ def claiming(output: Path, name: str, record: dict[str, Any], result: str, free:
         if not (output / result).exists():
             write_text(file, OmegaConf.to_yaml(record))
         before: Any = OmegaConf.to_container(read_yaml(file))
-        if changed := [key for key in record if key not in free and before.get(key) != record[key]]:
-            made = f"made with another {', '.join(changed)}"
-            what = "the results of another model, precision or template" if result == RESULTS else f"pairs {made}"
-            raise UserError(f"{output} holds {what}: choose a new output")
+        if changed := ", ".join(key for key in record if key not in free and before.get(key) != record[key]):
+            changed = changed.replace("identity", "model, precision or template")
+            raise UserError(f"{output / result} was made with another {changed}: choose a new output")
         yield
 
 
-def checkpoint_identity(folder: Path, examples: int) -> dict[str, str]:
-    """For a row of results. A run that went back to an earlier checkpoint makes other ones under the same names."""
-    weights = [value for name, value in sorted(checksums.read(folder).items()) if name.endswith(".safetensors")]
-    return {"checkpoint_hash": f"{stable_hash(weights):016x}"} if weights and examples else {}
+def samples_file(folder: Path, row: Row) -> Path:
+    picked = f"_best-of-{row['best_of']}" if row["best_of"] > 1 else ""
+    return folder / f"eval_samples/step-{row['examples']}_temperature-{row['temperature']}{picked}.jsonl"
 
 
-def samples_file(folder: Path, row: dict[str, Any]) -> Path:
-    """Of a row of results."""
-    picked = f"_best-of-{row['best_of']}" if row.get("best_of", 1) > 1 else ""
-    return folder / SAMPLES_FOLDER / f"step-{row['examples']}_temperature-{row['temperature']}{picked}.jsonl"
+def place_of(row: Row) -> str:
+    picked = f", best of {row['best_of']}" if row["best_of"] > 1 else ""
+    return f"after {row['examples']} examples, temperature {row['temperature']:g}{picked}"
 
 
-def read_results(folder: Path) -> list[dict[str, Any]]:
+def missing_figures(row: Row) -> Iterator[str]:
+    for name, count in {"reward": "unscored", "win_rate": "unusable"}.items():
+        if row[count] and row[name] is None:
+            is_judged = name == "win_rate" and row["judge"]
+            cause = "the judge gave no verdict" if is_judged else "a text is too long for the reward model"
+            yield f"There is no {name}: for over {MOST_UNUSABLE:.0%} of the prompts, {cause}."
+
+
+def read_results(folder: Path) -> list[Row]:
     rows = read_lines(folder / RESULTS)
     if not all(isinstance(row, dict) and {"examples", "temperature", "n_prompts"} <= row.keys() for row in rows):
         raise UserError(f"{folder / RESULTS} was not written by eval.py, whose results have that name: rename it")
-    return [{"best_of": 1} | row for row in rows]
+    return list(map(upgrade_result, rows))
 
 
-def read_lines(file: Path) -> list[dict[str, Any]]:
+def upgrade_result(row: Row) -> Row:
+    """A row of eval.jsonl. Earlier releases misread some texts, so their rewards are not taken for today's."""
+    if "unscored" in row:
+        return row
+    row = {"best_of": 1, "unscored": 0} | row
+    if (reward := row["reward_model"]) and reward["input"] != "function":
+        row["reward_model_hash"] = f"as read earlier: {row.get('reward_model_hash', reward)}"
+    if row["unusable"] > MOST_UNUSABLE * sum(row[name] for name in ("wins", "ties", "losses", "unusable")):
+        row["win_rate"] = None
+    return row
+
+
+def read_lines(file: Path) -> list[Row]:
     rows = []
     for number, line in enumerate(file.read_bytes().splitlines() if file.exists() else [], 1):
         try:
@@ -156,12 +166,11 @@ def read_lines(file: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def write_lines(file: Path, rows: Iterable[dict[str, Any]]) -> None:
+def write_lines(file: Path, rows: Iterable[Row]) -> None:
     write_text(file, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 
 def write_text(file: Path, text: str) -> None:
-    """The file is whole or absent, whenever this is interrupted."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with atomically(file) as unfinished:
         unfinished.write_text(text, "utf-8", "backslashreplace")  # half a surrogate pair becomes JSON's own escape

@@ -1,105 +1,74 @@
-"""One process per GPU, to which the command hands out whole batches. Only they touch a device.
+"""One process per GPU. They take whole batches, so the numbers are the same however many there are."""
 
-The batches are the same however many workers there are, so the numbers are too. Files, reward functions and the judge
-stay with the command.
-"""
-
+import copy
 import multiprocessing
 import os
+import pickle
 import signal
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from typing import Any
 
+import torch
 import transformers
-from omegaconf import DictConfig
 
 from leandpo import devices
 from leandpo.errors import UserError, whole_number
+from leandpo.evaluation.memo import Compute
 from leandpo.runtime import console, launch
 
-_models: dict[int, Any] = {}  # in a worker
+_held: dict[str, tuple[Any, Any]] = {}  # by role: a model as it was sent, and the copy of it that loads its weights
 
 
-@dataclass(frozen=True)
-class Task:
-    """function(*models, batch). A worker gets each model once, without weights, and keeps what that then loads."""
-
-    function: Callable[..., list[Any]]
-    models: tuple[Any, ...]
-
-    def __call__(self, batch: list[Any]) -> list[Any]:
-        return self.function(*self.models, batch)
-
-
-def count_workers(options: DictConfig) -> int:
+@contextmanager
+def workers(n_workers: int | None) -> Iterator[Callable[..., Iterator[list[Any]]]]:
+    """Yields a Memo's `map_batches`. A process starts once there is a batch for it."""
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise UserError("this command starts its own workers, one for each GPU: run it with python, not torchrun")
-    n_gpus, wanted = devices.count_gpus(), options.get("n_workers")
-    count = max(1, n_gpus) if wanted is None else whole_number("n_workers", wanted, 1)
+    n_gpus = devices.count_gpus()
+    count = max(1, n_gpus) if n_workers is None else whole_number("n_workers", n_workers, 1)
     if 0 < n_gpus < count:
         raise UserError(f"n_workers={count}, but this machine shows {n_gpus} GPUs")
-    return count
-
-
-class Workers:
-    """They start once there is a batch for them. With one, the work is done in this process."""
-
-    def __init__(self, count: int = 1) -> None:
-        # A pool for each process, so that it is known which models each holds, by their ids in this process.
-        self.count, self.started = count, dict[ProcessPoolExecutor, dict[int, Any]]()
-
-    def __enter__(self) -> "Workers":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for worker in self.started:
-            for process in list(worker._processes.values()):  # or it would first finish its batch
-                process.kill()
-            worker.shutdown()
-
-    def map(self, compute: Callable[[list[Any]], list[Any]], batches: Sequence[list[Any]]) -> Iterator[tuple[int, Any]]:
-        """Each batch's index and values, as they are finished."""
-        if self.count == 1 or not isinstance(compute, Task):
-            yield from enumerate(map(compute, batches))
-            return
+    transformers.logging.disable_progress_bar()
+    pool, pickled = None, lru_cache(maxsize=8)(pickle.dumps)  # a tokenizer takes long to pickle and to unpickle
+    if count > 1:
         context = multiprocessing.get_context(launch.START_METHOD)
-        for rank in range(len(self.started), min(self.count, len(batches))):
-            self.started[ProcessPoolExecutor(1, context, _start, (rank, self.count))] = {}
-        waiting, idle, busy = deque(enumerate(batches)), deque(self.started), dict[Future, Any]()
-        while waiting or busy:
-            while waiting and idle:
-                (index, batch), worker = waiting.popleft(), idle.popleft()
-                new = {id(model): model for model in compute.models if id(model) not in self.started[worker]}
-                self.started[worker] |= new
-                busy[worker.submit(_work, compute.function, new, list(map(id, compute.models)), batch)] = index, worker
-            for done in wait(busy, return_when=FIRST_COMPLETED).done:
-                index, worker = busy.pop(done)
-                idle.append(worker)
-                yield index, done.result()
+        pool = ProcessPoolExecutor(count, context, _start, (context.Value("i", 0), count))
 
-    def unload(self, model: Any) -> None:
-        model.unload()
-        for worker, held in self.started.items():
-            if held.pop(id(model), None):
-                worker.submit(_unload, id(model))
+    def map_batches(compute: Compute, batches: list[list[Any]], models: dict[str, Any]) -> Iterator[list[Any]]:
+        if pool and models and batches:
+            return pool.map(partial(_work, compute, {role: pickled(each) for role, each in models.items()}), batches)
+        return map(partial(_work, compute, models), batches)
+
+    try:
+        yield map_batches
+    except (MemoryError, torch.OutOfMemoryError, BrokenExecutor) as error:
+        cause = "a worker died, perhaps out of memory" if isinstance(error, BrokenExecutor) else "out of memory"
+        raise UserError(f"{cause}: lower batch_size, or set reward_dtype=bfloat16. Finished work is kept") from None
+    finally:
+        _held.clear()
+        if pool:
+            for process in list(pool._processes.values()):  # or it would first finish its batch
+                process.kill()
+            pool.shutdown()
 
 
-def _start(rank: int, count: int) -> None:
+def _start(n_started: Any, count: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C ends the command, which ends its workers
     launch.settle_in(count)
-    if devices.is_accelerator(devices.default_device()):
-        devices.claim(rank)
     transformers.logging.disable_progress_bar()
+    with n_started.get_lock():
+        if devices.is_accelerator(devices.default_device()):
+            devices.claim(n_started.value)
+        n_started.value += 1
 
 
-def _work(function: Callable[..., list[Any]], new: dict[int, Any], ids: list[int], batch: list[Any]) -> list[Any]:
-    _models.update(new)
+def _work(compute: Compute, models: dict[str, Any], batch: list[Any]) -> list[Any]:
+    """A model stays loaded until another takes its role."""
+    for role, model in models.items():
+        if role not in _held or _held[role][0] != model:
+            _held[role] = model, pickle.loads(model) if isinstance(model, bytes) else copy.copy(model)
     with console.guarded():
-        return function(*(_models[each] for each in ids), batch)
-
-
-def _unload(model_id: int) -> None:
-    _models.pop(model_id).unload()
+        return compute(batch, *(_held[role][1] for role in models))

@@ -7,22 +7,21 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from data_helpers import write_jsonl
 from evaluating import save_classifier
 from helpers import ROOT, WORDS
 from omegaconf import OmegaConf
 from scripts import Script
 
 from examples.imdb import optimum
-from leandpo.evaluation.intervals import Estimate, Z
-from leandpo.evaluation.runs import read_lines
+from leandpo.evaluation.intervals import Estimate
+from leandpo.evaluation.runs import read_lines, write_lines
 
 # Two prompts with four responses each.
 REFERENCE = np.array([[0.5, 0.3, 0.15, 0.05], [0.1, 0.2, 0.3, 0.4]])
 REWARDS = np.array([[0.0, 0.2, 0.9, 1.0], [1.0, 0.1, 0.7, 0.3]])
 
 
-def drawn(n_repeats, n_samples):
+def sampled(n_repeats, n_samples):
     rng = np.random.default_rng(0)
     return np.concatenate([rng.choice(r, (n_repeats, n_samples), p=p) for r, p in zip(REWARDS, REFERENCE, strict=True)])
 
@@ -36,12 +35,12 @@ def exact(beta):
 
 @pytest.mark.parametrize("beta", [3.0, 0.3, 0.05])
 def test_with_many_samples_the_estimate_is_the_closed_form(beta):
-    point = optimum.reweighted(drawn(100, 4000), beta)
+    point = optimum.reweighted(sampled(100, 4000), beta)
     assert (point.rewards.mean(), point.kls.mean()) == pytest.approx(exact(beta), rel=0.01)
 
 
 def test_with_few_samples_it_claims_no_more_than_is_possible_and_stops_early():
-    points = optimum.frontier(drawn(20_000, 16))
+    points = optimum.frontier(sampled(20_000, 16))
     rewards, kls = zip(*map(exact, 2.0 ** np.arange(8, -7, -0.02)), strict=True)
     assert points[0].kls.max() == pytest.approx(0, abs=1e-12) and 5 < len(points) < 20
     for point in points[1:]:
@@ -55,16 +54,16 @@ def test_the_table_bounds_the_kl_for_the_top_of_a_rewards_interval(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples/imdb")
     needed_kl = importlib.import_module("figure").needed_kl
     best = [optimum.Point(1.0, np.array([reward]), np.array([kl]), 9.0) for reward, kl in [(0.5, 0.0), (0.9, 4.0)]]
-    assert needed_kl(best, Estimate(0.6, 0.1 / Z)) == "at most 1.00"
-    assert needed_kl(best, Estimate(0.85, 0.1 / Z)) == "beyond the estimate"
+    assert needed_kl(best, Estimate(0.6, 0.1)) == "at most 1.00"
+    assert needed_kl(best, Estimate(0.85, 0.1)) == "beyond the estimate"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scale", ["small", "paper"])
-def test_every_stage_of_a_plan_runs_in_miniature(tiny, tmp_path, scale, monkeypatch):
+def test_every_stage_of_a_plan_runs_in_miniature(tiny, tmp_path, scale, monkeypatch, drawn):
     rng = random.Random(0)
     for split in ("train", "test"):
-        write_jsonl(tmp_path / f"data/{split}.jsonl", [{"text": " ".join(rng.choices(WORDS, k=14))} for _ in range(24)])
+        write_lines(tmp_path / f"data/{split}.jsonl", [{"text": " ".join(rng.choices(WORDS, k=14))} for _ in range(24)])
     plan = OmegaConf.to_container(OmegaConf.load(ROOT / f"examples/imdb/{scale}.yaml"))
     plan["reviews"] = {"tokenizer": str(tiny()), "completion_tokens": 6}
     plan["train"] |= {"model": "blank_model", "model.name_or_path": str(tiny()), "model.fsdp_policy_mp": "null"}
@@ -94,7 +93,7 @@ def test_every_stage_of_a_plan_runs_in_miniature(tiny, tmp_path, scale, monkeypa
     methods = ["Pref-FT", "unlikelihood", "DPO, 2 seeds", "online-DPO", "RLOO"]
     assert [row[0] for row in rows] == ["SFT", "best of 4", "best of 16", *methods]
     assert rows[0][2] == "0.00" and rows[1][2] == f"{np.log(4) - 0.75:.2f}"
-    assert (report / "frontier.pdf").exists()
+    assert list(drawn["frontier"]) == ["SFT", *methods, "best of N", "optimum"]
     files = ["reviews/train.jsonl", "reviews/test.jsonl", "tuning.jsonl"]
     prompts = [{row["prompt"] for row in read_lines(report.parent / file)} for file in files]
     assert all(prompts) and len(set.union(*prompts)) == sum(map(len, prompts))

@@ -1,4 +1,4 @@
-"""Reward models that transformers does not know, copied into model folders by test_reward_classes.py."""
+"""Reward models that transformers does not know, copied into model folders by test_rewards.py."""
 
 from dataclasses import dataclass
 
@@ -59,7 +59,3 @@ class Value(LlamaPreTrainedModel):
             "objectives": {"score": last.expand(-1, 3)},
             "unnamed": {"rewards": last},
         }[getattr(self.config, "gives", "logits")]
-
-
-class ValueForSequenceClassification(Value):
-    pass
