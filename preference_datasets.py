@@ -11,15 +11,11 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from leandpo.data.bare_prompts import with_template
-from leandpo.data.extras import Extras
-from leandpo.data.hold_out import read_side
-from leandpo.data.layouts import Record
+from leandpo.data.conversations import Record
 from leandpo.data.messages import ASSISTANT, transcript
 from leandpo.data.prepared import PreparedData, prepare
-from leandpo.data.prompts import training_ids
-from leandpo.data.records import Report, pool_scores, select
-from leandpo.data.splits import dataset_names, find_splits
+from leandpo.data.records import Reading, Report, Wanted, hold_out, pool_scores, select
+from leandpo.data.splits import find_datasets, find_splits
 from leandpo.data.tokenization import Encoder, Tokenizer
 from leandpo.errors import UserError, whole_number
 from leandpo.examples import DataKind
@@ -63,15 +59,20 @@ def prepare_data(
     needs: Needs | None = None,
 ) -> PreparedData:
     """Tokenise `config.datasets`, or find them in the cache, and print the data report. `needs` are the loss's."""
-    names = dataset_names(config.datasets)
-    encoder, extras = Encoder.of(config, tokenizer, length_of_run(config)), Extras.of(config, needs)
-    n_eval_examples = whole_number("n_eval_examples", config.n_eval_examples, 0)
-
-    downloads = str(cache_dir / "datasets")
-    datasets = [find_splits(name, config.sources, downloads, with_test=n_eval_examples > 0) for name in names]
-    datasets = with_template(datasets, encoder)
-    columns = [column for column in columns if (kind, column) != ("unpaired", "label")]  # always there
-    return prepare(datasets, encoder, kind, columns, n_eval_examples, cache_dir, Path(__file__), extras)
+    if config.score_turns not in ("last", "all"):
+        raise UserError(f"score_turns must be last or all, not {config.score_turns!r}")
+    if config.max_responses is not None and whole_number("max_responses", config.max_responses, 2) and kind != "list":
+        raise UserError("max_responses shortens lists, but the loss takes none")
+    wanted = Wanted(
+        kind,
+        tuple(column for column in columns if (kind, column) != ("unpaired", "label")),  # which is always there
+        tuple(needs.token_columns) if needs else (),
+        all_turns=config.score_turns == "all",
+        max_responses=config.max_responses,
+        whole_texts=bool(needs and needs.classifier),
+    )
+    encoder = Encoder.of(config, tokenizer, length_of_run(config))
+    return prepare(find_datasets(config, cache_dir), encoder, wanted, config.n_eval_examples, cache_dir)
 
 
 def get_dataset(
@@ -86,16 +87,14 @@ def get_dataset(
         raise UserError(f"the split must be train or test, not {split}")
     if sources is None:
         sources = DictConfig(OmegaConf.load(CONFIG_FOLDER / "config.yaml")).sources
-    train, test = find_splits(name, sources, cache_dir, with_test=True)
-    trained = training_ids(train, test, has_hold_out=True) if test and split == "test" else ()
-    records, report = read_side(train, test, split == "test", trained)
-
-    data: TextData = {}
-    passes: dict[DataKind, Report] = {"pairs": report, "chosen": Report(report.name)}
-    for kind, notes in passes.items():
-        for place, record in pool_scores(records, kind, notes):
-            for example in select(record, kind, place, notes):
-                prompt, responses = _as_text(example)
+    readings = [Reading(each, Wanted(), share=1) for each in find_splits(name, sources, cache_dir, with_test=True)]
+    train, *_ = hold_out([[reading.finish() for reading in readings]])
+    reading = readings[-1] if split == "test" else train
+    records, data = reading.side(held_out=split == "test"), TextData()
+    passes: dict[DataKind, Report] = {"pairs": reading.report, "chosen": Report("")}
+    for kind, report in passes.items():
+        for record in pool_scores(records, kind, report):
+            for prompt, responses in map(_as_text, select(record, kind, report)):
                 entry = data.setdefault(prompt, {"responses": [], "pairs": [], "sft_target": responses[0]})
                 entry["responses"] += [response for response in responses if response not in entry["responses"]]
                 if kind == "pairs":
@@ -103,12 +102,12 @@ def get_dataset(
                 else:
                     entry["sft_target"] = responses[0]
     if not silent:
-        print(f"{report.name}: {len(data):,} {split} prompts", *report.notes(), sep="\n  ")
+        print(reading.report.describe(f"{len(data):,} {split} prompts"))
     return data
 
 
 def _as_text(example: Record) -> tuple[str, list[str]]:
-    prompt, responses = transcript(example.prompt), [transcript(response) for response in example.responses]
+    prompt, responses = transcript(example.prompt), list(map(transcript, example.texts))
     if isinstance(example.prompt, str):
         return prompt, responses
     tools = f"\n\nTools: {json.dumps(example.tools)}" if example.tools else ""

@@ -5,15 +5,9 @@
 It takes train.py's arguments and fills the same cache, so the training run that follows does not tokenise again.
 """
 
-from leandpo.cli import answer_help
-
-if __name__ == "__main__":  # before the imports, which take seconds
-    answer_help(__doc__, "config")
-
 from itertools import groupby
 from operator import itemgetter
 
-import hydra
 import numpy as np
 from omegaconf import DictConfig
 
@@ -27,7 +21,7 @@ from leandpo.loss_config import build_loss
 from leandpo.model.weights import tokenizer_for
 from leandpo.runtime.folders import get_local_dir
 from preference_datasets import prepare_data
-from utils import run_script
+from utils import run_with_hydra
 
 PARTS = {
     "pairs": ["prompt", "chosen", "rejected"],
@@ -80,21 +74,20 @@ def pieces(ids: list[int], tokenizer: Tokenizer) -> list[str]:
     return texts
 
 
-@run_script
-@hydra.main(version_base=None, config_path="config", config_name="config")
-@run_script
 def main(config: DictConfig) -> None:
     n_shown = whole_number("n_preview_examples", config.n_preview_examples, 0)
     needs, tokenizer = Needs(build_loss(config.loss)), tokenizer_for(config.model)
-    if is_online(config):
-        from leandpo.online.prompts import prepare_prompts, show_prompts
+    cache_dir = get_local_dir(config.local_dirs)
+    if not is_online(config):
+        data = prepare_data(config, tokenizer, needs.data, needs.columns, cache_dir, needs)
+        return show(data.train, tokenizer, needs.data, n_shown)
+    from leandpo.online.prompts import Asked, prepare_prompts  # only here, so that a fork can delete that folder
 
-        return show_prompts(
-            prepare_prompts(config, tokenizer, needs, get_local_dir(config.local_dirs)), tokenizer, n_shown
-        )
-    data = prepare_data(config, tokenizer, needs.data, needs.columns, get_local_dir(config.local_dirs), needs)
-    show(data.train, tokenizer, needs.data, n_shown)
+    asked = Asked(data := prepare_prompts(config, tokenizer, needs, cache_dir))
+    for index in range(min(n_shown, len(data.train))):
+        print(f"\nPrompt {index + 1}: {tokenizer.decode(asked[index].tokens)!r}")
+        print(f"  row: {asked[index].prompt.row!r:.500}")
 
 
 if __name__ == "__main__":
-    main()
+    run_with_hydra(main, "config")

@@ -1,1 +1,1 @@
-"""From a dataset's name to token ids on disk: splits, readers, layouts, records, hold_out, tokenization, prepared."""
+"""From a dataset's name to token ids: splits, readers, layouts, records, and then prepared or prompts."""

@@ -4,11 +4,10 @@ import json
 import re
 from typing import Any
 
-from leandpo.data.rows import Row
-from leandpo.data.values import MEDIA, check_no_media, from_json, required, structured
+from leandpo.chat_template import Message
+from leandpo.data.values import Row, from_json, required, structured, word
 from leandpo.errors import UserError
 
-Message = dict[str, Any]
 Text = str | list[Message]  # a string is used verbatim; messages go through the chat template
 
 ASSISTANT = "\n\nAssistant:"
@@ -20,7 +19,18 @@ ROLES = {
     **dict.fromkeys(["observation", "tool_response", "function"], "tool"),
 }
 ARGUMENTS = ("arguments", "parameters", "args")  # a call's, in each dialect
-USUAL_ROLES = {"system", "developer", "user", "assistant", "tool"}
+MEDIA = re.compile(
+    r"(.*_)?(image|img|picture|photo|audio|video|pixel_value)s?(_?(path|url|file|name|file_?name|list|bytes|base64|\d+)s?)?"
+)
+
+
+def check_no_media(fields: Row) -> None:
+    """Of a row or a message. A flag or a count, such as has_image, holds none."""
+    for name, value in fields.items():
+        is_binary = isinstance(value, dict) and value.keys() == {"bytes", "path"}  # as `datasets` stores them
+        if is_binary or (MEDIA.fullmatch(name) and not re.fullmatch(r"true|false|[\d.]*|\[]|{}", word(fields, name))):
+            hint = f"If the text does not need that column, drop it with columns: {{{name}: null}}"
+            raise UserError(f"{name} holds images, audio or video, and only text can be trained on. {hint}")
 
 
 def text(row: Row, column: str) -> Text:
@@ -47,7 +57,7 @@ def messages(items: list[Any]) -> list[Message]:
     turns: list[Message] = []
     for item in items:
         turn = message(item)
-        if role_of(item) in CALLERS and "tool_calls" in turn and turns and turns[-1]["role"] == "assistant":
+        if role_of(item) in CALLERS and "tool_calls" in turn and turns and is_reply(turns[-1]):
             turns[-1].setdefault("tool_calls", []).extend(turn["tool_calls"])  # one turn, written a call at a time
             turns[-1] = turn | turns[-1]
         else:
@@ -63,8 +73,7 @@ def message(item: Any) -> Message:
     if not isinstance(item, dict) or not (item.get("role") or item.get("from")):
         raise UserError(f"{item!r:.40} is not a message: it needs role and content, or from and value")
     check_no_media(item)
-    # Arrow fills absent keys with null.
-    turn = {key: value for key, value in item.items() if value is not None and key != "from"}
+    turn = {key: value for key, value in item.items() if value is not None and key != "from"}  # Arrow adds nulls
     role, content = role_of(item), turn.pop("value", turn.get("content", ""))
     if role in CALLERS and (calls := function_calls(content)):
         turn["tool_calls"], content = calls, ""
@@ -125,15 +134,18 @@ def tool_call(call: Any) -> Any:
 
 def tool(schema: Any) -> Any:
     """ShareGPT lists the bare schemas of functions."""
-    if not isinstance(schema, dict) or "name" not in schema or "function" in schema:
-        return schema
-    if schema.get("type", "function") != "function":  # a server's own tool
+    is_bare = isinstance(schema, dict) and "name" in schema and "function" not in schema
+    if not is_bare or schema.get("type", "function") != "function":  # another type is a server's own tool
         return schema
     return {"type": "function", "function": {key: value for key, value in schema.items() if key != "type"}}
 
 
 def as_turns(value: Text, role: str) -> list[Message]:
     return [{"role": role, "content": value}] if isinstance(value, str) else value
+
+
+def is_reply(turn: Message) -> bool:
+    return turn["role"] == "assistant"
 
 
 def is_blank(value: Text) -> bool:

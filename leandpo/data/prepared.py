@@ -2,20 +2,21 @@
 
 A cache entry is a folder. tokens.bin holds all ids end to end; train.npy and eval.npy say, for each example, where
 its prompt and responses lie in it; workers memory-map those three. report.json is the data report, and prompts/
-is what a run keeps for its evaluation. For lists, turns and token columns, tokens.bin also holds what extras.py says.
+is what a run keeps for its evaluation. For lists, turns and token columns, tokens.bin also holds JSON with each
+response's "length", and as wanted its "score", "turns" and "columns".
 """
 
 import hashlib
 import json
 import shutil
 from array import array
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib.metadata import version
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,42 +24,35 @@ import numpy as np
 from filelock import FileLock
 
 from leandpo import checksums
-from leandpo.data.conversations import Record, repeats_its_prompt
-from leandpo.data.dropped_text import check_replies
-from leandpo.data.extras import NO_EXTRAS, Details, Extras, packed, unpacked, without_unscored_end
-from leandpo.data.hold_out import IN_TRAINING, HoldOut, prompt_hash, shuffled
-from leandpo.data.messages import as_turns
-from leandpo.data.prompts import Prompt, add_prompts, in_order, save_prompts
-from leandpo.data.records import Records, Report, Split, pool_scores, read_records, select, stable_hash
-from leandpo.data.rows import Place
-from leandpo.data.token_columns import describe_responses
-from leandpo.data.tokenization import Encoder, Tokenizer
-from leandpo.data.turns import from_first_reply
+from leandpo.data.conversations import Record
+from leandpo.data.per_token import describe_tokens, from_first_reply
+from leandpo.data.prompts import distinct_prompts, save_prompts
+from leandpo.data.records import Reading, Wanted, hold_out, pool_scores, select, stable_hash, with_template
+from leandpo.data.splits import Splits
+from leandpo.data.tokenization import Encoder, Ids, Tokenizer
 from leandpo.data.values import Skip, TooLong
 from leandpo.errors import UserError
-from leandpo.examples import DataKind, Example
-from leandpo.files import atomically, read_json, writing_to
+from leandpo.examples import NOT_SCORED, Example
+from leandpo.files import PACKAGE, ROOT, atomically, read_json, writing_to
 from leandpo.progress import progress_of
 
-DATA_MODULES = (*sorted(path.stem for path in Path(__file__).parent.glob("*.py")), "../chat_template", "../stop_tokens")
-MAPPED = ("tokens.bin", "train.npy", "eval.npy")
-PROMPTS = "prompts"
-FORMAT_VERSION = 1
-RULES_VERSION = 3  # of what tokens a row gets. A run of earlier rules goes on with the tokens that it stored
-BATCH_CHARACTERS = 500_000  # while it works, a tokenizer needs a few hundred bytes for each
-BATCHES_AHEAD = 2
+# Forks edit the data code, so its text is part of an entry's key.
+CODE = [*sorted(PACKAGE.glob("data/*.py")), PACKAGE / "chat_template.py", ROOT / "preference_datasets.py"]
 LIBRARIES = ("transformers", "tokenizers", "beautifulsoup4")
+MAPPED, PROMPTS = ("tokens.bin", "train.npy", "eval.npy"), "prompts"
+RULES_VERSION = 3  # of what tokens a row gets
+BATCH_CHARACTERS, BATCH_EXAMPLES = 500_000, 512  # while it works, a tokenizer needs a few hundred bytes a character
 
-Rendered = tuple[Place, Record, int, list[str]]  # an example, its prompt's hash and the texts to tokenise
+Batch = list[tuple[Record, list[str]]]  # examples, each with its context and whole texts
 
 
 class Examples(Sequence[Example]):
     """The first `length` examples of a table in a cache entry. Pickles as its path."""
 
-    def __init__(self, table_path: Path, length: int) -> None:
+    def __init__(self, table_path: Path, length: int | None = None) -> None:
         self.table_path, self.length = table_path, length
 
-    def __reduce__(self) -> tuple[type, tuple[Path, int]]:
+    def __reduce__(self) -> tuple[type, tuple]:
         return Examples, (self.table_path, self.length)
 
     @cached_property
@@ -79,17 +73,30 @@ class Examples(Sequence[Example]):
         return [[len(self[index].prompt), *map(len, self[index].responses)] for index in indices]
 
     def __len__(self) -> int:
-        return self.length
+        return len(self.table)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return [self[i] for i in range(self.length)[index]]
+            return [self[i] for i in range(len(self))[index]]
         spans, values = self.table[index]
         columns = dict(zip(values.dtype.names, values.item(), strict=True))
-        if spans.shape[1] > 2:
-            return unpacked(self.tokens, spans.tolist(), columns)
-        prompt, *responses = (self.tokens[start : start + length].tolist() for start, length in spans.tolist())
-        return Example(prompt, responses, columns)
+        prompt, *runs = (self.tokens[start : start + length].tolist() for start, length, *_ in spans.tolist())
+        if spans.shape[1] == 2:
+            return Example(prompt, runs, columns)
+        responses, details = [], []
+        for ids, (start, length) in zip(runs, spans[1:, 2:].tolist(), strict=True):
+            for each in json.loads(self.tokens[start : start + length].tobytes()):
+                responses.append(without_unscored_end(ids[: each["length"]], each))
+                details.append(each)
+                del ids[: each["length"]]
+
+        def cut(values: Iterable[list[Any]]) -> list[list[Any]]:
+            return [own[: len(response)] for own, response in zip(values, responses, strict=True)]
+
+        scores = [each["score"] for each in details] if "score" in details[0] else None
+        token_columns = {name: cut(each["columns"][name] for each in details) for name in details[0]["columns"]}
+        turns = cut(each["turns"] for each in details) if "turns" in details[0] else None
+        return Example(prompt, responses, columns, scores, token_columns, turns)
 
 
 @dataclass(frozen=True)
@@ -103,6 +110,11 @@ class PreparedData:
     has_chats: bool = False  # whether the chat template wrote any example
     has_texts: bool = False  # whether any is plain text
 
+    @classmethod
+    def at(cls, entry: Path, digest: str, n_eval: int, **more: Any) -> "PreparedData":
+        train, held_out = Examples(entry / "train.npy"), Examples(entry / "eval.npy", n_eval)
+        return cls(train, held_out, f"{digest}-{len(held_out)}", entry, checksums.read(entry), **more)
+
     @property
     def longest_response(self) -> int:
         """A list counts with all its responses."""
@@ -114,54 +126,26 @@ class PreparedData:
                 checksums.watch(self.entry / name, self.sums[name])
 
 
-@dataclass
-class Tokenized:
-    """One split, once its ids are in tokens.bin."""
-
-    report: Report
-    examples: np.ndarray  # spans, columns, prompt_hash, response_hash, file and row of each
-    files: list[str]
-    hold_out: HoldOut  # with each row's prompt, whatever the loss and tokenizer made of the row
-    forms: set[str]  # "has_chats" and "has_texts", as they apply
-
-
-def prepare(
-    datasets: Sequence[tuple[Split, Split | None]],
-    encoder: Encoder,
-    kind: DataKind,
-    columns: Sequence[str],
-    n_eval_examples: int,
-    cache_dir: Path,
-    caller: Path,
-    extras: Extras = NO_EXTRAS,
-) -> PreparedData:
-    """Load each dataset's (training, test) splits from the cache, building the entry if need be; print the report.
-
-    Forks edit the data code, so its text is part of the key: that of this package's modules and of the `caller`.
-    """
+def prepare(datasets: Sequence[Splits], encoder: Encoder, wanted: Wanted, n_eval: int, cache_dir: Path) -> PreparedData:
+    """From the cache, where the entry is built if need be. It prints the data report."""
     tokenizer = encoder.tokenizer
     backend = getattr(tokenizer, "backend_tokenizer", None)
     key = [
-        [[split and (split.name, split.source, split.content) for split in splits] for splits in datasets],
+        [[(split.name, split.source, split.content) for split in splits] for splits in datasets],
         backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
         (tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens, encoder.adds_bos),
-        (encoder.stops, encoder.template_arguments, encoder.cuts, encoder.cuts_every_prompt),
-        [version(library) for library in LIBRARIES],
-        (encoder.max_length, encoder.max_prompt_length, kind, list(columns), n_eval_examples > 0, extras),
-        [path.read_bytes() for path in (caller, *(Path(__file__).parent / f"{name}.py" for name in DATA_MODULES))],
+        (encoder.template.stops, encoder.template_arguments, wanted),
+        (encoder.max_length, encoder.max_prompt_length, encoder.cuts, encoder.cuts_every_prompt),
+        (list(map(version, LIBRARIES)), list(map(Path.read_bytes, CODE))),
     ]
-    digest = hashlib.sha256(ascii(key).encode()).hexdigest()[:24]
-    entry = cache_dir.resolve() / "tokens" / f"v{FORMAT_VERSION}-{digest}"
-    cached = build_once(entry, lambda new: build(new, datasets, encoder, kind, columns, n_eval_examples > 0, extras))
-
+    entry = cache_dir.resolve() / "tokens" / f"v1-{short_hash(ascii(key).encode())}"
+    was_there = build_once(entry, partial(build, datasets=datasets, encoder=encoder, wanted=wanted))
     summary = read_json(entry / "report.json")
-    n_eval = min(n_eval_examples, summary["n_eval"])
+    data = PreparedData.at(entry, summary["digest"], n_eval, **summary["forms"])
+    counts = f"{len(data.train):,} training and {len(data.eval):,} evaluation examples"
     print(*summary["report"], sep="\n")
-    status = "read from" if cached else "tokenised into"
-    print(f"Data: {summary['n_train']:,} training and {n_eval:,} evaluation examples, {status} {entry}", flush=True)
-    train, held_out = Examples(entry / "train.npy", summary["n_train"]), Examples(entry / "eval.npy", n_eval)
-    fingerprint = f"{summary['digest']}-{n_eval}"
-    return PreparedData(train, held_out, fingerprint, entry, checksums.read(entry), **summary["forms"])
+    print(f"Data: {counts}, {'read from' if was_there else 'tokenised into'} {entry}", flush=True)
+    return data
 
 
 def build_once(entry: Path, fill: Callable[[Path], None]) -> bool:
@@ -189,229 +173,181 @@ def is_whole(entry: Path) -> bool:
     return (entry / checksums.FILE).exists() and not checksums.find_damage(entry)
 
 
+def short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
 def digest_of(entry: Path) -> str:
-    return hashlib.sha256(b"".join(checksums.sha256_of(entry / name) for name in MAPPED)).hexdigest()[:24]
+    return short_hash(b"".join(checksums.sha256_of(entry / name) for name in MAPPED))
 
 
-def build(
-    folder: Path,
-    datasets: Sequence[tuple[Split, Split | None]],
-    encoder: Encoder,
-    kind: DataKind,
-    columns: Sequence[str],
-    hold_out: bool,
-    extras: Extras,
-) -> None:
-    parts, held_prompts = [], []
+def build(folder: Path, datasets: Sequence[Splits], encoder: Encoder, wanted: Wanted) -> None:
+    by_dataset = []
+    for splits in datasets:
+        train, *tests = with_template(splits, encoder)
+        share = 0 if tests else train.source.holdout
+        by_dataset.append([Reading(train, wanted, share), *(Reading(test, wanted, 1) for test in tests)])
     with open(folder / "tokens.bin", "wb") as file:
-        for train_split, test_split in datasets:
-            fraction = train_split.source.holdout if hold_out and not test_split else 0
-            train = tokenize(train_split, encoder, kind, columns, file, fraction, extras)
-            test = [tokenize(test_split, encoder, kind, columns, file, 1, extras)] if test_split else []
-            parts.append([train, *test])
-            own = np.unique(train.hold_out.prompts)
-            held = np.setdiff1d(test[0].hold_out.prompts, own) if test else own[own < train.hold_out.limit(fraction)]
-            held_prompts.append(held)
-    train_tables, eval_tables, report = [], [], []
-    for index, (train, *test) in enumerate(parts):
-        hashes, others = train.examples["prompt_hash"], held_prompts[:index] + held_prompts[index + 1 :]
-        held_here = np.isin(hashes, held_prompts[index])
-        held_elsewhere = np.isin(hashes, np.concatenate(others) if others else [])
-        note_all(train, held_elsewhere & ~held_here, "skipped, another dataset holds out its prompt")
-        train_tables.append(train.examples[~held_here & ~held_elsewhere])
-        evaluated = test[0] if test else train
-        is_held = np.isin(evaluated.examples["prompt_hash"], held_prompts[index])
-        eval_tables.append(evaluated.examples[is_held])
-        report += describe(train.report, f"{len(train_tables[-1]):,} examples used, {held_here.sum():,} held out")
-        if test:
-            note_all(evaluated, ~is_held, IN_TRAINING)
-            report += describe(evaluated.report, f"{is_held.sum():,} examples held out")
-        if not len(train_tables[-1]):
-            raise train.report.nothing_usable()
-        for part in parts[index]:
-            part.report.check(datasets[index][0].source.max_skipped)
-
-    train_table, eval_table = np.concatenate(train_tables), shuffled(np.concatenate(eval_tables))
-    prompts: dict[int, Prompt] = {}
-    for (split, _), pair, held in zip(datasets, parts, held_prompts, strict=True):
-        ids = set(held.tolist())
-        records = [(place, record) for place, record, key in pair[-1].hold_out.kept if key in ids]
-        add_prompts(prompts, records, split.source.keep_prompt_start, report.append)
-    (folder / PROMPTS).mkdir()
-    save_prompts(folder / PROMPTS, in_order(prompts), np.unique(train_table["prompt_hash"]))
-    if kind == "unpaired":
+        tables = [tokenize(reading, encoder, file) for reading in chain(*by_dataset)]
+    readings, training = hold_out(by_dataset), [train for train, *_ in by_dataset]
+    trained, held, lines, forms = [], [], [], set()
+    for reading, table in zip(readings, tables, strict=True):
+        trained.append(table[np.isin(table["id"], reading.trained)])
+        held.append(table[np.isin(table["id"], reading.held)])
+        if reading in training and not len(trained[-1]):
+            raise reading.report.nothing_usable("training example")
+        reading.report.check(reading.split.source.max_skipped)
+        lines.append(reading.report.describe(f"{len(trained[-1]):,} examples used, {len(held[-1]):,} held out"))
+        forms |= set(table["is_chat"].tolist() if reading in training else [])
+    train_table, eval_table = np.concatenate(trained), shuffled(np.concatenate(held))
+    save_prompts(folder / PROMPTS, distinct_prompts(readings, held_out=True), train_table["id"])
+    if wanted.kind == "unpaired":
         add_mismatched(train_table, train_table[:0], encoder.max_length)
         add_mismatched(eval_table, train_table, encoder.max_length)
     for name, table in (("train.npy", train_table), ("eval.npy", eval_table)):
-        kept = ["spans", "columns"]
-        np.save(folder / name, table[kept].astype([(part, table.dtype[part]) for part in kept]))
-    summary: dict[str, Any] = {"n_train": len(train_table), "n_eval": len(eval_table), "digest": digest_of(folder)}
-    summary["forms"] = {form: True for train, *_ in parts for form in sorted(train.forms)}
-    (folder / "report.json").write_text(json.dumps(summary | {"report": report}, indent=1))
+        np.save(folder / name, table[["spans", "columns"]].astype([(n, table.dtype[n]) for n in ("spans", "columns")]))
+    summary = {"digest": digest_of(folder), "forms": {"has_chats": True in forms, "has_texts": False in forms}}
+    (folder / "report.json").write_text(json.dumps(summary | {"report": lines}, indent=1))
 
 
-def tokenize(
-    split: Split, encoder: Encoder, kind: DataKind, columns: Sequence[str], file: BinaryIO, share: float, extras: Extras
-) -> Tokenized:
-    """Append the split's ids to `file`, a batch of texts at a time. `share` is how much to keep as text too."""
-    report, hold_out = Report(split.name), HoldOut(share)
-    names = [*columns, *(["label"] if kind == "unpaired" else [])]
-    has_details, forms = kind == "list" or extras.per_token, set()
+def tokenize(reading: Reading, encoder: Encoder, file: BinaryIO) -> np.ndarray:
+    """Append a split's ids to `file`. Returns a table of its examples."""
+    wanted, report = reading.wanted, reading.report
+    names = [*wanted.columns, *(["label"] if wanted.kind == "unpaired" else [])]
+    has_details = wanted.kind == "list" or wanted.all_turns or bool(wanted.token_columns)
     # The start and length of each sequence, and of its details.
-    dtype: list[Any] = [("spans", np.int64, (2 if kind in ("chosen", "list") else 3, 4 if has_details else 2))]
-    dtype += [("columns", [(name, np.float64) for name in names])]
-    dtype += [("prompt_hash", np.int64), ("response_hash", np.int64), ("file", np.int32), ("row", np.int32)]
-    tables, files = [np.empty(0, dtype)], dict[str, int]()
-    records = progress_of("Tokenising", "row", read_records(split, columns, report, extras), brief=True)
-    stream = render(pool_scores(hold_out.watching(records), kind, report), encoder, kind, report, extras)
-    for batch, ids in with_ids(in_batches(stream), encoder.tokenizer):
-        tokens, rows, offset = array("i"), [], file.tell() // 4
-        for place, example, prompt_key, texts in batch:
-            own_ids, details = [ids[text] for text in texts], []
-            try:
-                if missing := [name for name in names if name not in example.columns]:
-                    raise UserError(f"the loss reads the column {missing[0]}, but this is no pair of scored responses")
-                if has_details:
-                    note = partial(report.note, place=place)
-                    details = describe_responses(example, texts, own_ids, encoder, extras, kind == "list", note)
-                sequences = truncated(example, own_ids, encoder, split, place, report)
-            except Skip as reason:
-                report.skip(reason, place)
-                continue
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from None
-            spans = append(tokens, offset, sequences, details, is_list=kind == "list")
-            forms.add("has_texts" if isinstance(example.prompt, str) else "has_chats")
-            response_key = 0
-            if kind == "unpaired":  # of the response's start, so that two that differ here still do when cut
-                response_key = stable_hash(sequences[1][: encoder.max_length - encoder.max_prompt_length])
-                spans.append([0] * len(spans[0]))  # for add_mismatched
-            values = tuple(example.columns[name] for name in names)
-            rows.append((spans, values, prompt_key, response_key, files.setdefault(place.file, len(files)), place.row))
-        tokens.tofile(file)
-        tables.append(np.array(rows, dtype))
-    table = np.concatenate(tables)
-    for name, index in files.items():  # a row that gave some example is not lost
-        for row in np.unique(table["row"][table["file"] == index]).tolist():
-            report.lost.pop(Place(name, row), None)
-    return Tokenized(report, table, list(files), hold_out, forms)
-
-
-def append(
-    tokens: "array[int]", offset: int, sequences: list[list[int]], details: list[Details], is_list: bool
-) -> list[list[int]]:
-    """Add an example to the part of tokens.bin that starts at `offset`, and return its spans."""
+    shape = 2 if wanted.kind in ("chosen", "list") else 3, 4 if has_details else 2
+    dtype: list[Any] = [("spans", np.int64, shape), ("columns", [(name, np.float64) for name in names])]
+    dtype += [("id", np.int64), ("response_hash", np.int64), ("is_chat", bool)]
+    tables = [np.empty(0, dtype)]
 
     def span(words: Iterable[int]) -> list[int]:
         start = len(tokens)
-        tokens.extend(words)
+        tokens.extend(array("i", words))
         return [offset + start, len(tokens) - start]
 
-    if not details:
-        return list(map(span, sequences))
-    prompt, *responses = sequences
-    responses = list(map(without_unscored_end, responses, details))
-    details = [each | {"length": len(response)} for each, response in zip(details, responses, strict=True)]
-    groups = [slice(None)] if is_list else [slice(index, index + 1) for index in range(len(responses))]
-    return [[*span(prompt), 0, 0], *(span(chain(*responses[each])) + span(packed(details[each])) for each in groups)]
+    for batch, ids in with_ids(rendered(reading, encoder), encoder.tokenizer):
+        rows, tokens, offset = [], array("i"), file.tell() // 4
+        for example, texts in batch:
+            try:
+                if absent := [name for name in names if name not in example.columns]:
+                    raise UserError(f"the loss reads the column {absent[0]}, but this is no pair of scored responses")
+                prompt, responses, details = sequences_of(example, texts, ids, reading, encoder)
+            except Skip as reason:
+                report.skip(reason, example.place)
+                continue
+            except UserError as error:
+                raise UserError(f"{example.place}: {error}") from None
+            report.use(example.place)
+            spans, response_hash = [span(prompt) + [0, 0] * has_details], 0
+            if has_details:
+                kept = list(map(without_unscored_end, responses, details))
+                details = [each | {"length": len(response)} for each, response in zip(details, kept, strict=True)]
+                for part in [slice(None)] if wanted.kind == "list" else [slice(i, i + 1) for i in range(len(kept))]:
+                    text = json.dumps(details[part], separators=(",", ":")).encode()
+                    spans.append(span(chain(*kept[part])) + span(text + b" " * (-len(text) % 4)))  # in whole words
+            else:
+                spans += map(span, responses)
+            if wanted.kind == "unpaired":  # of the response's start, so that two that differ here still do when cut
+                response_hash = stable_hash(responses[0][: encoder.max_length - encoder.max_prompt_length])
+                spans.append([0] * shape[1])  # for add_mismatched
+            values = tuple(example.columns[name] for name in names)
+            rows.append((spans, values, example.id, response_hash, isinstance(example.prompt, list)))
+        tokens.tofile(file)
+        tables.append(np.array(rows, dtype))
+    return np.concatenate(tables)
 
 
-def in_batches(stream: Iterator[Rendered]) -> Iterator[list[Rendered]]:
+def rendered(reading: Reading, encoder: Encoder) -> Iterator[Batch]:
+    wanted, report = reading.wanted, reading.report
     batch, size = [], 0
-    for rendered in stream:
-        batch.append(rendered)
-        size += sum(map(len, rendered[-1]))
-        if size > BATCH_CHARACTERS or len(batch) == 512:
-            yield batch
-            batch, size = [], 0
+    for record in pool_scores(progress_of("Tokenising", "row", iter(reading), brief=True), wanted.kind, report):
+        of_row, note = encoder.with_arguments(record.template_arguments), partial(report.note, place=record.place)
+        for example in select(record, wanted.kind, report):
+            if wanted.max_responses and (n_responses := len(example.responses)) > wanted.max_responses:
+                note("responses left out by max_responses", count=n_responses - wanted.max_responses)
+                ranks = np.linspace(0, n_responses - 1, wanted.max_responses).round().astype(int)
+                example = replace(example, responses=[example.responses[rank] for rank in ranks])
+            if wanted.all_turns and (wanted.kind == "chosen" or example.label is not None) and not example.steps:
+                example = from_first_reply(example)
+            try:
+                batch.append((example, texts := of_row.render_example(example, note, wanted.whole_texts)))
+            except Skip as reason:
+                report.skip(reason, record.place)
+                continue
+            if (size := size + sum(map(len, texts))) > BATCH_CHARACTERS or len(batch) == BATCH_EXAMPLES:
+                yield batch
+                batch, size = [], 0
     if batch:
         yield batch
 
 
-def with_ids(
-    batches: Iterator[list[Rendered]], tokenizer: Tokenizer
-) -> Iterator[tuple[list[Rendered], dict[str, list[int]]]]:
-    """Each batch with its texts' ids. The tokenizer works on every core, while Python gets on with other batches."""
+def with_ids(batches: Iterator[Batch], tokenizer: Tokenizer) -> Iterator[tuple[Batch, dict[str, Ids]]]:
+    """Each batch with its texts' ids. The tokenizer works on every core, while Python gets on with the next batch."""
 
-    def encode(batch: list[Rendered]) -> tuple[list[Rendered], dict[str, list[int]]]:
-        flat = list({text for *_, texts in batch for text in texts})  # a row's pairs share most of their texts
+    def encode(batch: Batch) -> tuple[Batch, dict[str, Ids]]:
+        flat = list({text for _, texts in batch for text in texts})  # a row's pairs share most of their texts
         encoded = tokenizer(flat, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return batch, dict(zip(flat, encoded["input_ids"], strict=True))
 
-    with ThreadPoolExecutor(BATCHES_AHEAD) as threads:  # one tokenises while another turns its ids into lists
-        waiting: deque[Future] = deque()
-        for batch in batches:
-            waiting.append(threads.submit(encode, batch))
-            if len(waiting) > BATCHES_AHEAD:
-                yield waiting.popleft().result()
-        yield from (each.result() for each in waiting)
+    with ThreadPoolExecutor(2) as threads:  # one tokenises while another turns its ids into lists
+        started: Iterable[Any] = chain((threads.submit(encode, batch) for batch in batches), [None])
+        yield from (current.result() for current, _ in pairwise(started))
 
 
-def render(records: Records, encoder: Encoder, kind: DataKind, report: Report, extras: Extras) -> Iterator[Rendered]:
-    for place, record in records:
-        of_row = encoder.with_arguments(record.template_arguments)
-        for example in select(record, kind, place, report):
-            if len(example.responses) > (most := extras.max_responses or len(example.responses)):
-                report.note("responses left out by max_responses", place, len(example.responses) - most)
-                example = example.only(np.linspace(0, len(example.responses) - 1, most).round().astype(int).tolist())
-            if extras.all_turns and (kind == "chosen" or example.label is not None) and not record.steps:
-                example = from_first_reply(example)
-            try:
-                texts = of_row.render(example.prompt, example.responses, example.tools)
-                check_meaning(example, texts, of_row, partial(report.note, place=place))
-                if extras.whole_texts and not isinstance(example.prompt, str):
-                    wholes = [[*example.prompt, *as_turns(each, "assistant")] for each in example.responses]
-                    texts[1:] = [of_row.render_chat(turns, example.tools) for turns in wholes]
-                if example.steps:
-                    texts[0] = encoder.through_steps(texts, example.steps)
-            except Skip as reason:
-                report.skip(reason, place)
-                continue
-            for index, response in enumerate(example.responses, 1):
-                if isinstance(response, list) and example.cut[index - 1] and not extras.whole_texts:
-                    texts[index] = encoder.broken_off(texts[index])
-            yield place, example, prompt_hash(record), texts
-
-
-def check_meaning(example: Record, texts: list[str], encoder: Encoder, note: Callable[[str], None]) -> None:
-    """Skips an example that would not be what its author meant."""
-    if not isinstance(example.prompt, str):
-        for name in encoder.template_arguments.keys() - encoder.template.names:
-            note(f"with the argument {name:.40}, which the chat template does not read")
-        render = partial(encoder.template.render, arguments=encoder.template_arguments)
-        check_replies(render, example, texts, note)
-    elif repeats_its_prompt(example):
-        raise Skip("the responses start with the prompt again (for whole texts, set columns: {prompt: null})")
-
-
-def truncated(
-    example: Record, ids: list[list[int]], encoder: Encoder, split: Split, place: Place, report: Report
-) -> list[list[int]]:
-    """The example's prompt and responses, within the length limits."""
-    is_chat = not isinstance(example.prompt, str)
-    context, wholes = encoder.split(ids, is_chat)
-    for is_cut, tokens in zip(example.cut, wholes, strict=True):
-        if is_cut and len(tokens) > 1:
+def sequences_of(
+    example: Record, texts: list[str], ids: dict[str, Ids], reading: Reading, encoder: Encoder
+) -> tuple[Ids, list[Ids], list[dict[str, Any]]]:
+    """The example's prompt and responses, within the length limits, and each response's details."""
+    wanted, is_chat = reading.wanted, isinstance(example.prompt, list)
+    note, details = partial(reading.report.note, place=example.place), list[dict[str, Any]]()
+    context, wholes = encoder.split([ids[text] for text in texts], is_chat)
+    for index, (response, tokens) in enumerate(zip(example.responses, wholes, strict=True)):
+        details.append({"columns": {}})
+        if wanted.kind == "list":  # a bare pair is a list of two, scored 1 and 0
+            details[-1]["score"] = response.score if example.has_scores else 1.0 - index
+        if wanted.all_turns or wanted.token_columns:
+            whole, of_row = texts[1 + index], encoder.with_arguments(example.template_arguments)
+            details[-1] |= describe_tokens(example, response, whole, len(tokens), of_row, wanted.all_turns, note)
+        if response.cut and len(tokens) > 1:
             tokens.pop()  # its EOS
     if wholes.count(wholes[0]) == len(wholes) > 1:
         raise Skip("identical after the chat template and tokenizer")
-    prompt, responses = encoder.truncate(context or encoder.start, wholes, split.source.keep_prompt_start, is_chat)
+    keep_start = reading.split.source.keep_prompt_start
+    prompt, responses = encoder.truncate(context or encoder.start, wholes, keep_start, is_chat)
     if responses.count(responses[0]) == len(responses) > 1:
         raise TooLong("identical after truncation")
     if not example.prompt or not context:
-        report.note("used with no prompt but the start token", place)
+        note("used with no prompt but the start token")
     if len(prompt) < len(context):
-        report.note("truncated in the prompt", place)
+        note("truncated in the prompt")
     if responses != wholes:
-        report.note("truncated in a response", place)
-    return [prompt, *responses]
+        note("truncated in a response")
+    return prompt, responses, details
+
+
+def without_unscored_end(response: Ids, details: dict[str, Any]) -> Ids:
+    """A response that was cut inside another speaker's turn need not carry that turn's start."""
+    end = len(response)
+    while "turns" in details and details["turns"][end - 1] == NOT_SCORED:
+        end -= 1
+    return response[:end]
+
+
+def shuffled(table: np.ndarray) -> np.ndarray:
+    """Order examples by a hash of the prompt, so that SFT and DPO evaluate on much the same ones."""
+    seen, ranks = Counter[int](), []
+    for prompt in table["id"].tolist():
+        ranks.append(stable_hash((prompt, seen[prompt])))
+        seen[prompt] += 1
+    return table[np.argsort(ranks)]
 
 
 def add_mismatched(table: np.ndarray, spare: np.ndarray, max_length: int) -> None:
     """Give each example a response to another prompt, from its own table or else from `spare`: KTO's baseline."""
 
     def differ(rows: np.ndarray, donors: np.ndarray) -> np.ndarray:
-        return (rows["prompt_hash"] != donors["prompt_hash"]) & (rows["response_hash"] != donors["response_hash"])
+        return (rows["id"] != donors["id"]) & (rows["response_hash"] != donors["response_hash"])
 
     spans, waiting = table["spans"], np.arange(len(table))
     random = np.random.RandomState(0)  # the one generator whose stream NumPy keeps the same in every version
@@ -426,13 +362,3 @@ def add_mismatched(table: np.ndarray, spare: np.ndarray, max_length: int) -> Non
             raise UserError("this loss needs, for each example, another with a different prompt and response")
         spans[index, 2] = donors["spans"][random.randint(len(donors)), 1]
     spans[:, 2, 1] = np.minimum(spans[:, 2, 1], max_length - spans[:, 0, 1])
-
-
-def note_all(part: Tokenized, mask: np.ndarray, what: str) -> None:
-    for file, row in part.examples[["file", "row"]][mask].tolist():
-        part.report.note(what, Place(part.files[file], row))
-
-
-def describe(report: Report, outcome: str) -> list[str]:
-    lines = [f"columns: {report.columns}", *report.notes()]
-    return [f"{report.name}: {report.n_rows:,} rows read, {outcome}", *(f"  {line}" for line in lines)]

@@ -1,30 +1,34 @@
-"""A dataset's distinct prompts, still as text, so that models with different tokenizers can answer the same ones."""
+"""Prompts to sample from: a dataset's distinct ones as text, their tokens, and a model's reply as text."""
 
+import heapq
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from leandpo.data.bare_prompts import as_bare_prompts, with_responses
-from leandpo.data.columns import Renaming
-from leandpo.data.conversations import Record, as_chat
-from leandpo.data.hold_out import prompt_hash, read_side
-from leandpo.data.messages import ASSISTANT, Message, Text, transcript
-from leandpo.data.records import Records, Report, Split, Splits, pool_scores, prompt_key, select, stable_hash
-from leandpo.data.rows import Place, Row, plain_name
-from leandpo.data.values import Skip
-from leandpo.errors import UserError
+from leandpo.chat_template import ChatTemplate, Message
+from leandpo.data.conversations import Record, Response, as_chat
+from leandpo.data.messages import ASSISTANT, Text, as_turns, transcript
+from leandpo.data.records import Reading, Report, hold_out, pool_scores, prompt_key, read_whole, select, stable_hash
+from leandpo.data.splits import Splits
+from leandpo.data.tokenization import Encoder, Ids, Tokenizer
+from leandpo.data.values import Place, Row, Skip, TooLong
+from leandpo.sampling import SAMPLE_TOKENS, sample_length
 
 HELD_OUT, TRAINED = "held_out.jsonl", "trained_ids.npy"
+MEASURED = 1000  # responses: the one with the most tokens is looked for among so many with the most bytes
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """Still as text, so that models with different tokenizers can answer the same ones."""
+
     id: int  # a hash of its words
     text: Text
     chosen: str | None  # the response that SFT would train on, if the data has one
@@ -32,6 +36,7 @@ class Prompt:
     keep_start: bool = False
     template_arguments: dict[str, Any] = field(default_factory=dict)
     row: Row = field(default_factory=dict, compare=False, repr=False)  # the data's columns, for a reward function
+    place: Place = field(default=Place("", 0), compare=False, repr=False)
 
     @property
     def key(self) -> int:
@@ -43,125 +48,173 @@ class Prompt:
         return self.text + response if isinstance(self.text, str) else f"{transcript(self.text)}{ASSISTANT} {response}"
 
     def messages(self) -> list[Message]:
-        try:
-            turns = as_chat(Record(self.text, [" reply"])).prompt
-        except Skip:  # such as an empty prompt
-            turns = self.text
-        return [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
+        with suppress(Skip):  # such as an empty prompt
+            return as_turns(as_chat(Record(self.text, [Response(" reply")])).prompt, "user")
+        return as_turns(self.text, "user")
+
+    def as_line(self, with_row: bool) -> str:
+        stored = {name: value for name, value in vars(self).items() if name != "place" and (with_row or name != "row")}
+        return json.dumps(stored, default=str) + "\n"
 
 
-def read_prompts(datasets: Sequence[Splits], held_out: bool, seed: int = 0) -> list[Prompt]:
-    """The training or the held-out prompts, shuffled. With seed 0 it is the order in which training evaluates them."""
-    return in_order(distinct_prompts(datasets, held_out), seed)
+@dataclass(frozen=True)
+class TokenizedPrompt:
+    """A prompt as one tokenizer reads it."""
+
+    prompt: Prompt
+    tokens: Ids
+    room: int = 0  # the most tokens in a sample of it
 
 
-def distinct_prompts(datasets: Sequence[Splits], held_out: bool) -> dict[int, Prompt]:
-    """By key, in the order of the files. Each has its row: of several, the first with a response, or the last.
-
-    A training split that is given as its own test split is on both sides, whole.
-    """
-    prompts: dict[int, Prompt] = {}
-    for train, test in datasets:
-        split = test if test and held_out else train
-        of_training = _read_with_rows(train, True, held_out=False)[0] if split.rows is not train.rows else []
-        trained = {prompt_hash(record) for _, record in of_training}
-        records, report, rows = _read_with_rows(split, test is not None, held_out, trained)
-        seen = dict.fromkeys(prompts)
-        for place, record in records:
-            if (key := _prompt_of(record, None).key) in seen:
-                report.note("with the prompt of an earlier row, which is asked once", place)
-            seen[key] = None
-        side = "held-out" if held_out else "training"
-        columns = report.columns.replace("(ignored:", "(only for a reward function:")
-        if not any("completion" in map(plain_name, row) for row in rows.values()):  # bare prompts get an empty one
-            columns = re.sub("^completion, |, completion", "", columns, count=1)
-        print(f"{report.name}: {len(records):,} {side} rows", f"columns: {columns}", *report.notes(), sep="\n  ")
-        for key, place in add_prompts(prompts, records, train.source.keep_prompt_start, print).items():
-            prompts[key] = replace(prompts[key], row=_named(rows[place], split))
-        prompts = {key: prompts[key] for key in seen if key in prompts}  # scored rows were taken out of order
-    return prompts
+def read_sides(datasets: Sequence[Splits]) -> tuple[list[Prompt], list[Prompt]]:
+    """The training and the held-out prompts, in the order of the files. It prints the data report."""
+    readings = hold_out([list(map(read_whole, splits)) for splits in datasets])
+    sides = distinct_prompts(readings, held_out=False), distinct_prompts(readings, held_out=True)
+    for reading in readings:
+        n_trained, n_held = (np.isin(reading.ids, ids).sum() for ids in (reading.trained, reading.held))
+        print(reading.report.describe(f"{n_trained:,} for training, {n_held:,} held out", "only for a reward function"))
+    return sides
 
 
-def _read_with_rows(
-    split: Split, is_whole: bool, held_out: bool, trained: Collection[int] = ()
-) -> tuple[list[tuple[Place, Record]], Report, dict[Place, Row]]:
-    """`is_whole`: the dataset has a test split, so that all of this split is on one side."""
-    rows: dict[Place, Row] = {}
-
-    def remembering() -> Iterator[tuple[Place, Row]]:
-        for place, row in split.rows():
-            rows[place] = row
-            yield place, row
-
-    def read(readable: Split) -> tuple[list[tuple[Place, Record]], Report, dict[Place, Row]]:
-        return *read_side(readable, readable if is_whole else None, held_out, trained), rows
-
-    remembered = replace(split, rows=remembering)
-    try:
-        return read(with_responses(remembered))
-    except UserError as error:  # such as an answer that is 1.5, or a label that is "B": they are a reward function's
-        if not (bare := as_bare_prompts(remembered)):
-            raise
-        result = read(bare)
-        print(f"Only the prompts of {split.name} are read, and no responses: {error}")
-        return result
-
-
-def _named(row: Row, split: Split) -> Row:
-    row = {plain_name(column): value for column, value in row.items()}
-    with suppress(Skip):
-        row |= Renaming(split.source.columns, row).apply(row)
-    return row
-
-
-def add_prompts(
-    prompts: dict[int, Prompt], records: Records, keep_start: bool, say: Callable[[str], object]
-) -> dict[int, Place]:
-    """Returns where each prompt that it added or replaced came from."""
-    unheeded, places = Report(""), {}
-    for place, record in pool_scores(records, "chosen", unheeded):
-        known = prompts.get(key := _prompt_of(record, None).key)
-        if known is None or known.chosen is None:
-            target = next(select(record, "chosen", place, unheeded), None)
-            prompt = _prompt_of(record, target.responses[0] if target else None, keep_start)
+def distinct_prompts(readings: Sequence[Reading], held_out: bool) -> list[Prompt]:
+    """Of one side. Each has its row: of several, the first with a response, or the last."""
+    prompts: dict[int, Prompt | None] = {}
+    unheeded = Report("")  # what SFT would leave out
+    for reading in readings:
+        records, keep_start = reading.side(held_out), reading.split.source.keep_prompt_start
+        for record in records:  # in their order, which scored rows lose below
+            if (key := _prompt_of(record, None, keep_start).key) in prompts:
+                reading.report.note("with the prompt of an earlier row, which is asked once", record.place)
+            prompts.setdefault(key)
+        for record in pool_scores(records, "chosen", unheeded):
+            prompt = _prompt_of(record, next(select(record, "chosen", unheeded), None), keep_start)
             if re.search("[\ud800-\udfff]", prompt.followed_by(prompt.chosen or "")):
-                say(f"  skipped, broken Unicode (half a surrogate pair): {place}")
-            else:
-                prompts[key], places[key] = prompt, place
-    return places
+                reading.report.note("skipped, broken Unicode (half a surrogate pair)", record.place)
+            elif (known := prompts[key := prompt.key]) is None or known.chosen is None:
+                prompts[key] = prompt
+    return list(filter(None, prompts.values()))
 
 
-def _prompt_of(record: Record, response: Text | None, keep_start: bool = False) -> Prompt:
-    text, chosen = as_asked(record.prompt, response)
-    return Prompt(prompt_hash(record), text, chosen, record.tools, keep_start, record.template_arguments)
+def _prompt_of(record: Record, target: Record | None, keep_start: bool) -> Prompt:
+    text, chosen = record.prompt, transcript(target.texts[0]) if target else None
+    if isinstance(text, str):  # a space belongs to the token after it, as in training
+        text, spaces = text.rstrip(" "), text[len(text.rstrip(" ")) :]
+        chosen = chosen and spaces + chosen
+    else:
+        chosen = chosen and chosen.removeprefix(ASSISTANT).lstrip()
+    arguments = record.template_arguments
+    return Prompt(record.id, text, chosen, record.tools, keep_start, arguments, record.row, record.place)
 
 
-def in_order(prompts: dict[int, Prompt], seed: int = 0) -> list[Prompt]:
-    return sorted(prompts.values(), key=lambda prompt: (stable_hash((prompt.id, seed)), prompt.key))
+def in_order(prompts: Iterable[Prompt], seed: int = 0) -> list[Prompt]:
+    """Shuffled. With seed 0 it is the order in which training evaluates them."""
+    return sorted(prompts, key=lambda prompt: (stable_hash((prompt.id, seed)), prompt.key))
 
 
-def save_prompts(folder: Path, held_out: Iterable[Prompt], trained_ids: np.ndarray) -> None:
-    with open(folder / HELD_OUT, "w") as file:
-        for prompt in held_out:
-            fields = {name: value for name, value in vars(prompt).items() if name != "row"}
-            file.write(json.dumps(fields, default=str) + "\n")
-    np.save(folder / TRAINED, trained_ids)
+def save_prompts(folder: Path, held_out: Iterable[Prompt], trained_ids: Any) -> None:
+    folder.mkdir(exist_ok=True)
+    (folder / HELD_OUT).write_text("".join(prompt.as_line(with_row=False) for prompt in in_order(held_out)))
+    np.save(folder / TRAINED, np.unique(trained_ids))
 
 
 def load_prompts(folder: Path) -> tuple[list[Prompt], set[int]]:
     """The held-out prompts, and the ids of those that were trained on."""
-    with open(folder / HELD_OUT) as file:
-        return [Prompt(**json.loads(line)) for line in file], set(np.load(folder / TRAINED).tolist())
+    lines = enumerate((folder / HELD_OUT).read_bytes().splitlines(), 1)
+    held_out = [Prompt(**json.loads(line), place=Place(HELD_OUT, number)) for number, line in lines]
+    return held_out, set(np.load(folder / TRAINED).tolist())
 
 
-def training_ids(train: Split, test: Split | None, has_hold_out: bool) -> set[int]:
-    """Of the prompts that a run may have trained on."""
-    records, _ = read_side(train, test if has_hold_out else train, held_out=False)
-    return {prompt_hash(record) for _, record in records}
+def default_new_tokens(encoder: Encoder, prompts: Sequence[Prompt]) -> int:
+    """For the longest response to any of the prompts. A sample also ends at `encoder.max_length`, with its prompt."""
+    longest = heapq.nlargest(MEASURED, prompts, key=lambda prompt: len((prompt.chosen or "").encode()))
+    return sample_length(max((_response_length(encoder, each) for each in longest), default=0), encoder.max_length)
 
 
-def as_asked(prompt: Text, response: Text | None) -> tuple[Text, str | None]:
-    if not isinstance(prompt, str):
-        return prompt, None if response is None else transcript(response).removeprefix(ASSISTANT).lstrip()
-    asked = prompt.rstrip(" ")  # a space belongs to the token after it, as in training
-    return asked, None if response is None else f"{prompt[len(asked) :]}{response}"
+def encode_prompts(
+    encoder: Encoder,
+    prompts: Sequence[Prompt],
+    n_wanted: int,
+    max_new_tokens: int | None,
+    positions: int,
+    max_skipped: float = 0.5,
+    room: int | None = None,  # `default_new_tokens`, if the caller has it
+) -> list[TokenizedPrompt]:
+    """The first prompts that can be asked. Only a given `max_new_tokens` may take a sample past the run's length."""
+    questions, report = list[TokenizedPrompt](), Report(prompts[0].place.file if prompts else "")
+    limit = positions if max_new_tokens else min(positions, encoder.max_length)
+    room = max_new_tokens or room or default_new_tokens(encoder, prompts)
+    reply = f"max_new_tokens={max_new_tokens}" if max_new_tokens else "a reply"
+    for prompt in prompts:
+        if len(questions) == n_wanted:
+            break
+        report.n_rows += 1
+        try:
+            whole = tokens = _tokens(encoder, prompt)[0] or encoder.start
+            # By default it needs the room that it had in training, or with no response to go by, that of a short one.
+            needed = max_new_tokens or _response_length(encoder, prompt) or max(1, min(SAMPLE_TOKENS, limit) // 4)
+            with suppress(TooLong):  # it may not be cut
+                tokens, _ = encoder.truncate(whole, [[0] * needed], prompt.keep_start, isinstance(prompt.text, list))
+            share = encoder.max_length - encoder.max_prompt_length  # what a response is sure of
+            if len(tokens) + (max_new_tokens or min(needed, share)) > limit:
+                raise TooLong(f"{reply} does not fit after the prompt, in {limit:,} positions (see max_length)")
+        except Skip as reason:
+            report.skip(reason, prompt.place)
+            continue
+        if len(tokens) < len(whole):
+            report.note("cut to the run's max_prompt_length, to leave room for a reply", prompt.place)
+        questions.append(TokenizedPrompt(prompt, tokens, min(room, limit - len(tokens))))
+    report.check(max_skipped, "Mend or remove them")
+    for line in report.notes():
+        print(f"  {line}")
+    return questions
+
+
+def _tokens(encoder: Encoder, prompt: Prompt, response: str | None = None) -> tuple[Ids, Ids]:
+    """As training has them."""
+    is_chat = isinstance(prompt.text, list)
+    replies = [as_turns(response, "assistant") if is_chat else response] if response else []
+    texts = encoder.with_arguments(prompt.template_arguments).render(prompt.text, replies, prompt.tools)
+    context, *whole = (encoder.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
+    context, (reply,) = encoder.split([context, *(whole or [[*context, encoder.eos]])], is_chat)
+    return context, reply
+
+
+def _response_length(encoder: Encoder, prompt: Prompt) -> int:
+    """0 if the data has none that could be trained on."""
+    with suppress(Skip):
+        return len(_tokens(encoder, prompt, prompt.chosen)[1]) if prompt.chosen else 0
+    return 0
+
+
+@lru_cache(maxsize=2)
+def _opening(tokenizer: Tokenizer) -> tuple[Ids, set[int]]:
+    """The tokens that a model itself writes before its words, such as gpt-oss's channel, and the special ones."""
+    asking, header, _ = ChatTemplate(tokenizer).around_reply
+    ids = tokenizer.encode(header[len(asking) :] if header.startswith(asking) else "", add_special_tokens=False)
+    return ids, {each for each, token in tokenizer.added_tokens_decoder.items() if token.special and each in ids}
+
+
+def text_of(tokenizer: Tokenizer, question: TokenizedPrompt, tokens: Ids, stops: Ids) -> str:
+    """A reply's own words, in whole characters."""
+    words, is_cut = [token for token in tokens if token not in stops], tokens[-1] not in stops
+    opening, marks = _opening(tokenizer)
+    if start := max((place + 1 for place, token in enumerate(words) if token in marks), default=0):
+        was_still_thinking = is_cut and words[:start][-len(opening) :] != opening
+        words = [] if was_still_thinking else words[start:]
+    text = plain_text_of(tokenizer, question, words, stops)
+    if is_cut and text.endswith("\ufffd"):  # some decoders then lose the characters before it too
+        shorter = (plain_text_of(tokenizer, question, words[: len(words) - n], stops) for n in range(4))
+        return max((each.rstrip("\ufffd") for each in shorter), key=len)
+    return text
+
+
+def plain_text_of(tokenizer: Tokenizer, question: TokenizedPrompt, tokens: Ids, stops: Ids) -> str:
+    """Decoded after its prompt, since some tokenizers drop the space at the start of a text."""
+    ids = [question.tokens, question.tokens + [token for token in tokens if token not in stops]]
+    prompt, whole = tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    text = whole[len(prompt) :]
+    return text.lstrip() if isinstance(question.prompt.text, list) else text  # a template adds its own space
+
+
+def read_prompts(datasets: Sequence[Splits], held_out: bool, seed: int = 0) -> list[Prompt]:
+    return in_order(read_sides(datasets)[held_out], seed)

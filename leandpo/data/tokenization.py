@@ -6,43 +6,34 @@ A prompt and its response are tokenised as one text, so the model trains on the 
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from difflib import get_close_matches
-from functools import partial
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from leandpo.chat_template import NOT_ARGUMENTS, PLACEHOLDER, ChatTemplate, TemplateFailure, save_arguments, saved_in
-from leandpo.data import dropped_text
-from leandpo.data.messages import USUAL_ROLES, Message, Text
+from leandpo import chat_template as templates
+from leandpo.chat_template import MARK, MARKER, NOT_ARGUMENTS, PLACEHOLDER, ChatTemplate, Message, TemplateFailure
+from leandpo.data.conversations import Record, repeats_its_prompt
+from leandpo.data.messages import Text, is_reply
 from leandpo.data.values import Skip, TooLong
 from leandpo.errors import UserError, whole_number
-from leandpo.stop_tokens import adopt_stop_tokens, end_of_call, ending_of_text, settings_in, stop_tokens, turn_markers
 
 Tokenizer = PreTrainedTokenizerBase
+Ids = list[int]
+Tools = list[Any] | None
 
-ARGUMENT_EXAMPLE = "+model.chat_template_kwargs.enable_thinking=false"
 # What asks for the reply at the end of a plain prompt: a short label such as "Assistant:", or a model's markers.
-CLOSING_HEADER = re.compile(r"(\n+[^\n]{1,24}[:：]|\s\S+[:：]|\s?\[/INST]|(<[|｜]\S+[|｜]>\s*)+\w*)\s*$")
+CLOSING_HEADER = re.compile(rf"(\n+[^\n]{{1,24}}[:：]|\s\S+[:：]|\s?\[/INST]|({MARKER}\s*)+\w*)\s*$")
 HEADER_TOKENS = 64
 NEAR_MISS = 0.65  # how alike thinking and enable_thinking are, at least
-CONTENT = "{{ m.content or '' }}{% for call in m.tool_calls or [] %}{{ (call.function or call) | tojson }}{% endfor %}"
-HUMAN_ASSISTANT = (
-    "{% if tools %}{{ '\\n\\nTools: ' }}{{ tools | tojson }}{% endif %}"
-    "{% for m in messages %}{{ '\\n\\n' + ('Human' if m.role == 'user' else m.role | capitalize) + ': ' }}"
-    + CONTENT
-    + "{% endfor %}{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}"
-    "{% elif messages[-1].role == 'assistant' %}{{ eos_token }}{% endif %}"
-)
-CHATML = (
-    "{% if tools %}{{ '<|im_start|>tools\\n' }}{{ tools | tojson }}{{ '<|im_end|>\\n' }}{% endif %}"
-    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}" + CONTENT + "{{ '<|im_end|>\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
+USUAL_ROLES = {"system", "developer", "user", "assistant", "tool"}
+REASONING = ("reasoning_content", "thinking", "reasoning")
+TAG = re.compile(r"<[^<>\s]+>")  # such as <think>, which a template may move, or a sample's stop token
 
 
 def load_tokenizer(
@@ -70,27 +61,33 @@ def load_tokenizer(
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
     bos = "{{ bos_token }}" if adds_bos(tokenizer) else ""
-    saved = saved_in(tokenizer.chat_template)  # a checkpoint's arguments outlast its template
     if chat_template == "chatml":
         tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
-        tokenizer.chat_template = bos + CHATML
+        chat_template = bos + templates.CHATML
     elif chat_template and os.path.isfile(chat_template):
-        tokenizer.chat_template = Path(chat_template).read_text(encoding="utf-8-sig")
-    elif chat_template:
-        if "{{" not in chat_template:
-            raise UserError(f"model.chat_template={chat_template!r:.60} is not chatml, a file or Jinja text")
-        tokenizer.chat_template = chat_template
+        chat_template = Path(chat_template).read_text(encoding="utf-8-sig")
+    elif chat_template and "{{" not in chat_template:
+        raise UserError(f"model.chat_template={chat_template!r:.60} is not chatml, a file or Jinja text")
+    if chat_template:  # a checkpoint's arguments outlast its template
+        tokenizer.chat_template = templates.SAVED_ARGUMENTS.findall(str(tokenizer.chat_template))[0] + chat_template
     elif not tokenizer.chat_template:
-        of_processor = settings_in(name_or_path, "chat_template.json")  # where older vision-language models keep it
-        tokenizer.chat_template = of_processor.get("chat_template") or bos + HUMAN_ASSISTANT
-    if chat_template:
-        tokenizer.chat_template = saved + tokenizer.chat_template
-    adopt_stop_tokens(tokenizer, name_or_path)
+        of_processor = templates.settings_in(name_or_path, "chat_template.json")  # of older vision-language models
+        tokenizer.chat_template = of_processor.get("chat_template") or bos + templates.HUMAN_ASSISTANT
+    templates.adopt_stop_tokens(tokenizer, name_or_path)
     return tokenizer
 
 
 def adds_bos(tokenizer: Tokenizer) -> bool:
     return tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+
+
+def _in_order(parts: Iterable[str], text: str) -> bool:
+    position = 0
+    for part in map(str.strip, parts):
+        if (position := text.find(part, position)) < 0:
+            return False
+        position += len(part)
+    return True
 
 
 class Encoder:
@@ -110,130 +107,189 @@ class Encoder:
         self.bos, self.eos, self.adds_bos = tokenizer.bos_token_id, tokenizer.eos_token_id, adds_bos(tokenizer)
         self.start = [self.eos if self.bos is None else self.bos]  # predicts the first token where there is no prompt
         self.template, self.template_arguments = ChatTemplate(tokenizer), dict(template_arguments or {})
-        self.has_own_template = not str(tokenizer.chat_template).endswith(HUMAN_ASSISTANT)
-        self.stops = tuple(stop_tokens(self.template))
-        self.stop_ids = list(map(tokenizer.convert_tokens_to_ids, self.stops))
-        self.ending, self.markers = ending_of_text(self.template), turn_markers(self.template)
-        self.end_of_call = end_of_call(self.template, self.ending)
-        self.opens_a_turn = set(map(tokenizer.convert_tokens_to_ids, self.markers)) - set(self.stop_ids)
+        self.stop_ids = set(map(tokenizer.convert_tokens_to_ids, self.template.stops))
+        self.opens_a_turn = set(map(tokenizer.convert_tokens_to_ids, self.template.markers)) - self.stop_ids
 
     @classmethod
     def of(cls, config: DictConfig, tokenizer: Tokenizer, max_length: int) -> "Encoder":
-        """`max_length` is the config's, or where that is null, the most that the run's models take.
-
-        The tokenizer's template is given the config's arguments as its defaults.
-        """
+        """`max_length` is the config's, or where that is null, the most that the run's models take."""
         max_prompt_length = max_length // 2 if config.max_prompt_length is None else config.max_prompt_length
         if whole_number("max_prompt_length", max_prompt_length, 1) >= max_length:
             raise UserError(f"max_prompt_length={max_prompt_length} must be below max_length={max_length}")
-        given = OmegaConf.select(config, "model.chat_template_kwargs", default=None)
-        if not isinstance(given, DictConfig | None):
-            raise UserError(f"model.chat_template_kwargs={given} names no arguments: add each as {ARGUMENT_EXAMPLE}")
+        key = "model.chat_template_kwargs"
+        if not isinstance(given := OmegaConf.select(config, key), DictConfig | None):
+            raise UserError(f"{key}={given} names no arguments: add each as +{key}.enable_thinking=false")
         arguments: Any = OmegaConf.to_container(given, resolve=True) if given else {}
         if reserved := [name for name in arguments if name in NOT_ARGUMENTS or not str(name).isidentifier()]:
-            raise UserError(f"model.chat_template_kwargs.{reserved[0]} is no variable of a chat template: remove it")
-        save_arguments(tokenizer, arguments)
+            raise UserError(f"{key}.{reserved[0]} is no variable of a chat template: remove it")
+        templates.save_arguments(tokenizer, arguments)
         cuts = config.max_length is not None
         cuts_every_prompt = not cuts and config.max_prompt_length is not None
         return cls(tokenizer, max_length, max_prompt_length, arguments, cuts, cuts_every_prompt)
 
     def with_arguments(self, of_row: dict[str, Any]) -> "Encoder":
-        encoder = copy(self)
+        encoder = copy(self) if of_row else self
         encoder.template_arguments = self.template_arguments | of_row
         return encoder
 
-    def render(self, prompt: Text, responses: list[Text], tools: list[Any] | None) -> list[str]:
+    def render(self, prompt: Text, responses: list[Any], tools: Tools) -> list[str]:
         """The prompt's text, then each whole text, with nothing after the stop token that closes it."""
         if isinstance(prompt, str):
-            texts = [prompt, *(self.up_to_first_stop(f"{prompt}{response}") for response in responses)]
+            texts = [prompt, *("".join(self.split_off_stops(prompt + response)) for response in responses)]
         else:
-            texts = self._render_conversations(prompt, responses, tools)  # type: ignore[arg-type]
+            texts = self._render_conversations(prompt, responses, tools)
         try:
             "".join(texts).encode()
         except UnicodeEncodeError:
             raise Skip("broken Unicode (half a surrogate pair)") from None
         return texts
 
-    def _render_conversations(
-        self, prompt: list[Message], responses: list[list[Message]], tools: list[Any] | None
-    ) -> list[str]:
-        wholes = []
+    def _render_conversations(self, prompt: list[Message], responses: list[list[Message]], tools: Tools) -> list[str]:
+        wholes, ending = [], self.template.ending
         for *others, last in responses:
-            # A decoded sample brings its own stop token.
-            reply = [*others, last | {"content": self.split_off_stops(last["content"])[0]}]
-            whole = self.render_chat([*prompt, *reply], tools).removesuffix(self.ending.after)
-            closing = self.end_of_call if last.get("tool_calls") else self.ending.token
-            wholes.append(self.up_to_first_stop(whole + closing))
+            words, _ = self.split_off_stops(last["content"])  # a decoded sample brings its own stop token
+            whole = self.render_chat([*prompt, *others, last | {"content": words}], tools).removesuffix(ending.after)
+            closing = self.template.end_of_call if last.get("tool_calls") else ending.token
+            wholes.append("".join(self.split_off_stops(whole + closing)))
         context = self.render_chat(prompt, tools, add_generation_prompt=True)
         if any(map(context.startswith, wholes)):
             raise Skip("empty response")
-        if not all(whole.startswith(context) for whole in wholes):
-            # Some templates write an earlier turn differently once a reply follows it. Scoring from that
-            # difference on would score the user's words, so the context is then what precedes a reply.
-            shared = len(os.path.commonprefix([context, *wholes]))
-            if prompt[-1]["content"].strip() in context[shared:]:
-                context = self.render_chat([*prompt, PLACEHOLDER], tools).rpartition(PLACEHOLDER["content"])[0]
+        # Some templates write an earlier turn differently once a reply follows it. Scoring from that
+        # difference on would score the user's words, so the context is then what precedes a reply.
+        differs = not all(whole.startswith(context) for whole in wholes)
+        if differs and prompt[-1]["content"].strip() in context[len(commonprefix([context, *wholes])) :]:
+            context = self.render_chat([*prompt, PLACEHOLDER], tools).rpartition(PLACEHOLDER["content"])[0]
         return [context, *wholes]
 
-    def render_chat(self, turns: list[Message], tools: list[Any] | None, add_generation_prompt: bool = False) -> str:
-        arguments = self.template_arguments
+    def render_chat(self, turns: list[Message], tools: Tools, add_generation_prompt: bool = False) -> str:
+        """Skips what the template would not write as it is meant."""
+        arguments, names = self.template_arguments, self.template.names
         if reserved := NOT_ARGUMENTS & arguments.keys():
             raise Skip(f"chat_template_kwargs holds {min(reserved)}, which is no variable of a chat template")
-        for name in arguments.keys() - self.template.names:  # another model's argument does nothing, and no harm
-            if meant := get_close_matches(name, self.template.names - NOT_ARGUMENTS, 1, NEAR_MISS):
+        for name in arguments.keys() - names:  # another model's argument does nothing, and no harm
+            if meant := get_close_matches(name, names - NOT_ARGUMENTS, 1, NEAR_MISS):
                 raise Skip(f"the chat template does not read the argument {name:.40}, but has {meant[0]}")
-        if roles := {turn["role"] for turn in turns} - USUAL_ROLES - self.template.names:
+        if roles := {turn["role"] for turn in turns} - USUAL_ROLES - names:
             raise Skip(f"the chat template does not know the role {min(roles):.40}")
         given = json.dumps([turns, tools, arguments.get("documents")], ensure_ascii=False, default=str)
-        if marker := next((marker for marker in self.markers if marker in given), None):
+        if marker := next((marker for marker in self.template.markers if marker in given), None):
             raise Skip(f"a message holds {marker}, which would open or close a turn")
-        render = partial(self.template.render, add_generation_prompt=add_generation_prompt, arguments=arguments)
         try:
-            rendered = render(turns, tools)
+            rendered = self.template.render(turns, tools, add_generation_prompt, arguments)
         except TemplateFailure as error:
             raise Skip(f"refused by the chat template ({str(error)[:80]})") from None
-        dropped_text.check_prompt(render, turns, tools, rendered)
+        if turns[0]["role"] == "system" and turns[0]["content"].strip() not in rendered:
+            raise Skip("the chat template drops the system text")
+        # Finding a tool's name or a short result proves little, as it may stand elsewhere too.
+        uses_tools = tools or any(turn.get("tool_calls") or turn["role"] == "tool" for turn in turns)
+        if uses_tools or not _in_order((turn["content"] for turn in turns if not is_reply(turn)), rendered):
+            for what, _ in self.dropped(turns, tools):
+                if what != "reasoning":
+                    raise Skip(f"the chat template drops {what}")
         return rendered
 
-    def through_steps(self, texts: list[str], steps: str) -> str:
-        """The context, up to the end of the steps with which each reply starts."""
-        start = texts[1].find(steps.strip(), len(os.path.commonprefix(texts[:2])))
-        if start < 0:
-            raise Skip("the chat template changes the shared steps")
-        return texts[1][: start + len(steps.strip())]
+    def render_example(self, example: Record, note: Callable[[str], None], whole_texts: bool) -> list[str]:
+        """`render`, for training: the replies are checked too, and steps and cuts are applied."""
+        prompt, tools = example.prompt, example.tools
+        context, *wholes = self.render(prompt, example.texts, tools)
+        if isinstance(prompt, str):
+            if repeats_its_prompt(example):
+                raise Skip("the responses start with the prompt again (for whole texts, set columns: {prompt: null})")
+            return [context, *wholes]
+        for name in self.template_arguments.keys() - self.template.names:
+            note(f"with the argument {name:.40}, which the chat template does not read")
+        asked = prompt[-1]["content"].strip()  # the prompt may hold a reply's words too, so look only after these
+        start = context.rfind(asked) + len(asked) if asked and asked in context else 0
+        for turns, whole in zip(example.texts, wholes, strict=True):
+            *earlier, last = (re.findall(r"\w+", TAG.sub(" ", turn["content"])) for turn in turns)
+            if not _in_order(last, whole[start:]):
+                raise Skip("the chat template drops words of the reply (set model.chat_template)")
+            has_reasoning = any(turn.get(key) for turn in turns for key in REASONING)
+            lost = has_reasoning and any(index >= len(prompt) for _, index in self.dropped(prompt + turns, tools))
+            if lost or not _in_order((word for words in earlier for word in words), whole[start:]):
+                note("responses whose reasoning the chat template drops")
+        if whole_texts:
+            wholes = [self.render_chat(prompt + turns, tools) for turns in example.texts]
+        if example.steps:  # the context runs to their end
+            steps = example.steps.strip()
+            if (start := wholes[0].find(steps, len(commonprefix([context, wholes[0]])))) < 0:
+                raise Skip("the chat template changes the shared steps")
+            context = wholes[0][: start + len(steps)]
+        before, token, _ = self.template.ending
+        for index, response in enumerate(example.responses):
+            if response.cut and not whole_texts and wholes[index].endswith(token):  # that token is taken off its ids
+                wholes[index] = wholes[index].removesuffix(before + token) + token
+        return [context, *wholes]
 
-    def broken_off(self, whole: str) -> str:
-        """Without what the template puts before the stop token. That token is taken off its ids."""
-        before, token, _ = self.ending
-        return whole.removesuffix(before + token) + token if whole.endswith(token) else whole
+    def locate(
+        self, turns: list[Message], tools: Tools, first: int = 0, deep: bool = False, as_prompt: bool = False
+    ) -> tuple[list[tuple[str, int]], list[int], list[str]]:
+        """Render with a mark on either side of each field: the others' words from the `first` turn on, and if `deep`,
+        reasoning, calls and tools too.
+
+        Returns the fields, each as its kind and turn; which of them each written mark is of; and the text around those.
+        """
+        fields: list[tuple[str, int]] = []
+
+        def mark(what: str, index: int, text: str = "") -> str:
+            edge, words = f"{MARK}_{len(fields)}_", text.strip()  # inside any space, which a template may trim
+            fields.append((what, index))
+            return text.replace(words, edge + words + edge, 1)
+
+        def marked_function(item: Any, index: int, key: str) -> Any:
+            if not isinstance(item, dict):
+                return item
+            if isinstance(item.get("function"), dict):
+                return item | {"function": marked_function(item["function"], index, key)}
+            if isinstance(item.get("arguments"), dict):
+                item = item | {"arguments": item["arguments"] | {"x": mark("tools or tool calls", index)}}
+            return item | {key: mark("tools or tool calls", index)}
+
+        if deep and tools:
+            tools = [marked_function(tool, 0, "description") for tool in tools]
+        turns = list(map(dict, turns))
+        for index, turn in enumerate(turns[first:], first):
+            if not is_reply(turn) and (turn["content"].strip() or not deep):
+                turn["content"] = mark(f"the {turn['role']} text", index, turn["content"])
+            if deep and (keys := [key for key in REASONING if turn.get(key)]):
+                turn |= dict.fromkeys(keys, mark("reasoning", index))
+            if deep and turn.get("tool_calls"):
+                turn["tool_calls"] = [marked_function(call, index, "name") for call in turn["tool_calls"]]
+        parts = re.split(rf"{MARK}_(\d+)_", self.template.render(turns, tools, as_prompt, self.template_arguments))
+        return fields, list(map(int, parts[1::2])), parts[::2]
+
+    def dropped(self, turns: list[Message], tools: Tools) -> list[tuple[str, int]]:
+        try:
+            fields, written, _ = self.locate(turns, tools, deep=True)
+        except TemplateFailure:  # it looks into what was marked, so it does read that
+            return []
+        return [fields[number] for number in sorted(set(range(len(fields))) - set(written))]
 
     def split_off_stops(self, text: str) -> tuple[str, str]:
         """The text before the stop tokens that it ends in, with any space between them, and the first of those."""
         cut, first, end = len(text), "", len(text)
         while end:
-            if stop := next((stop for stop in self.stops if text.endswith(stop, 0, end)), None):
-                cut, first = end - len(stop), stop
-                end = cut
+            if stop := next((stop for stop in self.template.stops if text.endswith(stop, 0, end)), None):
+                cut = end = end - len(stop)
+                first = stop
             elif text[end - 1].isspace():
                 end -= 1
             else:
                 break
         return text[:cut], first
 
-    def up_to_first_stop(self, text: str) -> str:
-        return "".join(self.split_off_stops(text))
+    def without_ending(self, rendered: str) -> str:
+        return self.split_off_stops(rendered.removesuffix(self.template.ending.after))[0]
 
-    def split(self, ids: list[list[int]], is_chat: bool) -> tuple[list[int], list[list[int]]]:
+    def split(self, ids: list[Ids], is_chat: bool) -> tuple[Ids, list[Ids]]:
         """The ids of `render`'s texts to a context, which may be empty, and responses that end in one EOS."""
         if self.adds_bos and not is_chat:  # a template decides on BOS itself
             ids = [tokens if tokens[:1] == [self.bos] else [self.bos, *tokens] for tokens in ids]
         wholes = [tokens if tokens and tokens[-1] in self.stop_ids else [*tokens, self.eos] for tokens in ids[1:]]
-        shared = len(os.path.commonprefix([ids[0], *(whole[:-1] for whole in wholes)]))  # type: ignore[type-var]
+        shared = len(commonprefix([ids[0], *(whole[:-1] for whole in wholes)]))
         return ids[0][:shared], [whole[shared:] for whole in wholes]
 
-    def truncate(
-        self, prompt: list[int], responses: list[list[int]], keep_start: bool, is_chat: bool
-    ) -> tuple[list[int], list[list[int]]]:
+    def truncate(self, prompt: Ids, responses: list[Ids], keep_start: bool, is_chat: bool) -> tuple[Ids, list[Ids]]:
         """A long prompt gives way first, and the responses keep all the room that it leaves."""
         longest = max(map(len, responses))
         gives_way = self.cuts_every_prompt or (self.cuts and len(prompt) + longest > self.max_length)
@@ -246,7 +302,7 @@ class Encoder:
             raise TooLong(f"over {self.max_length:,} tokens (max_length would cut it, or allow more)")
         return prompt, [response[: self.max_length - len(prompt)] for response in responses]
 
-    def _header_length(self, prompt: list[int]) -> int:
+    def _header_length(self, prompt: Ids) -> int:
         tail, decode = prompt[-HEADER_TOKENS:], self.tokenizer.decode
         if not (header := CLOSING_HEADER.search(str(decode(tail)))):
             return 0

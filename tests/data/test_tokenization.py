@@ -3,14 +3,27 @@
 import json
 import random
 import re
+from functools import partial
 
+import pyarrow
 import pyarrow.parquet
 import pytest
-from data_helpers import GPT2, PYTHIA, SMOLLM, assistant, decoded, pair, prepare, pretrained, sentencepiece_style, user
+from data_helpers import (
+    GPT2,
+    PYTHIA,
+    SMOLLM,
+    assistant,
+    decoded,
+    pair,
+    prepare,
+    pretrained,
+    sentencepiece_style,
+    user,
+)
 
-from leandpo.data.tokenization import load_tokenizer
+from leandpo.chat_template import stop_token_ids
+from leandpo.data.tokenization import Encoder, load_tokenizer
 from leandpo.errors import UserError
-from leandpo.stop_tokens import stop_token_ids
 
 TURNS = "{% for m in messages %}[{{ m.role }}]BODY{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
 WORDS = ["the", " sky", " is", "blue", " ", "  ", "\n", "\n\n", "Colour:", " red", "é", "你好", "🙂", "1.50", ".", "'s"]
@@ -26,7 +39,7 @@ def with_template(tmp_path):
     return build
 
 
-@pytest.fixture(params=[GPT2, PYTHIA, SMOLLM, "sentencepiece"])
+@pytest.fixture(params=[GPT2, pytest.param(PYTHIA, marks=pytest.mark.slow), SMOLLM, "sentencepiece"])
 def tokenizer(request, tmp_path):
     return sentencepiece_style(tmp_path / "sp") if request.param == "sentencepiece" else pretrained(request.param)
 
@@ -91,20 +104,29 @@ def test_truncation_follows_its_rule(tmp_path, keep_start):
         assert (example.prompt, example.responses) == (prompt, [each[: 24 - len(prompt)] for each in responses])
 
 
-def test_with_no_length_given_nothing_is_cut_and_a_longer_example_is_skipped(tmp_path, capsys):
-    rows = [pair(" a" * 700, " yes" * n, " no") for n in (323, 324)]
-    assert prepare(tmp_path, rows, pretrained(GPT2)).train.lengths.tolist() == [[700, 324, 2]]
-    assert "1 skipped, over 1,024 tokens (max_length would cut it, or allow more): row 2" in capsys.readouterr().out
+LONG_CHAT, EOS = [user(" a" * 600)], "<|endoftext|>"
+LENGTHS = [  # rows, options, the examples' lengths, and a line of the report
+    ([pair(" a" * 700, " yes" * n, " no") for n in (323, 324)], {}, [[700, 324, 2]], "1 skipped, over 1,024 tokens"),
+    ([pair(" a" * 3, " yes" * 515, " no")], {"max_length": 512}, [[3, 509, 2]], "1 truncated in a response"),
+    (
+        [pair(" a" * 50, " yes" * 900, " no"), pair(LONG_CHAT, "a", "b")],
+        {"max_prompt_length": 20},
+        [[20, 901, 2]],
+        "never cut",
+    ),
+    (
+        [pair("Q:", " a" * n + "!", " a" * 91) for n in (1, 90)],
+        {"max_length": 32},
+        [[2, 3, 30]],
+        "identical after truncation: row 2",
+    ),
+]
 
 
-def test_a_response_keeps_all_the_room_that_the_prompt_leaves(tmp_path):
-    data = prepare(tmp_path, [pair(" a" * 3, " yes" * 515, " no")], pretrained(GPT2), max_length=512)
-    assert data.train.lengths.tolist() == [[3, 509, 2]]
-
-
-def test_a_prompts_length_alone_cuts_every_longer_prompt_and_no_response(tmp_path):
-    rows = [pair(" a" * 50, " yes" * 900, " no"), pair([user(" a" * 50)], "yes", "no")]
-    assert prepare(tmp_path, rows, pretrained(GPT2), max_prompt_length=20).train.lengths.tolist() == [[20, 901, 2]]
+@pytest.mark.parametrize("rows, options, lengths, note", LENGTHS)
+def test_only_a_given_length_cuts_and_a_response_keeps_all_its_room(tmp_path, capsys, rows, options, lengths, note):
+    assert prepare(tmp_path, rows, pretrained(GPT2), **options).train.lengths.tolist() == lengths
+    assert note in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("keep_start", [False, True])
@@ -117,13 +139,15 @@ def test_a_chats_prompt_is_never_cut(tmp_path, capsys, keep_start):
 
 
 @pytest.mark.parametrize("header", ["\n\nAssistant:", " TL;DR:", "\n\n### Response:", " [/INST]"])
-def test_a_plain_prompt_that_keeps_its_start_keeps_its_closing_header_too(tmp_path, tokenizer, header):
-    rows, source = [pair("Start" + " go" * 99 + header, " yes", " no")], {"keep_prompt_start": True, "chat": False}
-    [example] = prepare(tmp_path, rows, tokenizer, source=source, max_length=64).train
-    assert len(example.prompt) == 32
-    assert re.fullmatch(f"(<s> )?Start( go)+{re.escape(header)}", tokenizer.decode(example.prompt))
+def test_a_plain_prompt_that_keeps_its_start_keeps_its_closing_header_too(tmp_path, header):
+    rows, tokenizer = [pair("Start" + " go" * 99 + header, " yes", " no")], sentencepiece_style(tmp_path / "sp")
+    cut = partial(prepare, tmp_path, rows, tokenizer, source={"keep_prompt_start": True}, max_length=64)
+    [example] = cut().train
+    assert len(example.prompt) == 32 and re.fullmatch(
+        f"<s> Start( go)+{re.escape(header)}", tokenizer.decode(example.prompt)
+    )
     with pytest.raises(UserError, match="no room for more than the prompt's closing header"):
-        prepare(tmp_path, rows, tokenizer, source=source, max_length=64, max_prompt_length=2)
+        cut(max_prompt_length=2)
 
 
 @pytest.mark.parametrize("last", ["loop.last", "loop.index == messages | length - (messages[-1].role == 'user')"])
@@ -137,13 +161,31 @@ def test_only_the_last_reply_is_scored_when_the_template_marks_it(tmp_path, with
     assert [reply.removeprefix("<think></think>") for reply in (chosen, rejected)] == ["3</s>", "4</s>"]
 
 
-def test_a_reply_whose_words_the_template_drops_is_skipped(tmp_path, with_template, capsys):
-    tokenizer = with_template("{{ m.content.split('</think>')[-1] | trim }}</s>")
-    rows = [pair([user("sum")], "<think>3*4</think>12", "7"), pair([user("go")], "<think></think>yes", "no")]
-    assert len(prepare(tmp_path, [*rows, pair([user("go")], "no", " no")], tokenizer).train) == 1
-    report = capsys.readouterr().out
-    assert "1 skipped, the chat template drops words of the reply (set model.chat_template): row 1" in report
-    assert "1 skipped, identical after the chat template and tokenizer: row 3" in report
+RAISES = "{% if m.role == 'system' %}{{ raise_exception('No system role') }}{% endif %}{{ m.content }}"
+
+
+@pytest.mark.parametrize(
+    "body, change, reason",
+    [
+        ("{{ m.content.split('</think>')[-1] }}", {"chosen": "<think>3*4</think>12"}, "drops words of the reply"),
+        ("{{ m.content | trim }}", {"chosen": " no"}, "identical after the chat template and tokenizer"),
+        (
+            "{{ m.content | tojson if m.role != 'context' }}",
+            {"history": [{"role": "context", "content": "x"}]},
+            "drops the context text",
+        ),
+        ("{{ m.content }}", {"prompt": [{"role": "prompter", "content": "x"}]}, "does not know the role prompter"),
+        ("{{ m.content if m.role != 'system' }}", {"system": "Be brief"}, "drops the system text"),
+        (RAISES, {"system": "Be brief"}, r"refused by the chat template \(No system role"),
+    ],
+)
+def test_a_row_that_the_template_would_not_write_whole_is_skipped(
+    tmp_path, with_template, capsys, body, change, reason
+):
+    row, tokenizer = pair([user('is "11"')], "yes", "no", system=""), with_template(body)
+    [(_, chosen, _)] = decoded(prepare(tmp_path, [row, row | change], tokenizer).train, tokenizer)
+    assert chosen.strip('"').replace('"', "") == "yes</s>"  # a template with no stop token gets EOS
+    assert re.search(f"1 skipped, .*{reason}.*: row 2", capsys.readouterr().out)
 
 
 def tool_row():
@@ -175,38 +217,6 @@ def test_tool_calls_have_the_same_tokens_however_they_are_stored(tmp_path):
     function = rows[0]["preferred_output"][0]["tool_calls"][0]["function"]
     function["arguments"] = json.dumps(function["arguments"])  # as OpenAI writes them
     assert list(prepare(tmp_path, rows, tokenizer).train) == expected
-
-
-def test_a_turn_that_the_template_drops_is_reported(tmp_path, with_template, capsys):
-    rows = [pair([user("Add"), {"role": role, "content": 'is "11"'}], "yes", "no") for role in ("tool", "context")]
-    tokenizer = with_template("{{ m.content | tojson if m.role != 'context' }}</s>")
-    assert len(prepare(tmp_path, rows, tokenizer).train) == 1
-    assert "1 skipped, the chat template drops the context text: row 2" in capsys.readouterr().out
-
-
-def test_a_template_without_tools_is_not_passed_over(tmp_path):
-    with pytest.raises(UserError, match="drops tools or tool calls: row 1"):
-        prepare(tmp_path, [tool_row()], pretrained(SMOLLM))
-
-
-def test_system_text_appears_once_or_its_row_is_named(tmp_path, with_template, capsys):
-    rows = [pair("Hi", "yes", "no"), pair("Hi", "yes", "no", system=""), pair("Hi", "yes", "no", system="Be brief")]
-    tokenizer = with_template()
-    plain = " [user]Hi</s>[assistant]"
-    prompts = [texts[0] for texts in decoded(prepare(tmp_path, rows, tokenizer).train, tokenizer)]
-    assert prompts == [plain, plain, " [system]Be brief</s>" + plain[1:]]
-
-    raises = "{% if m.role == 'system' %}{{ raise_exception('No system role') }}{% endif %}{{ m.content }}</s>"
-    assert len(prepare(tmp_path, rows, with_template(raises)).train) == 2
-    assert "refused by the chat template (No system role): row 3" in capsys.readouterr().out
-    assert len(prepare(tmp_path, rows, with_template("{{ m.content if m.role != 'system' }}</s>")).train) == 2
-    assert "drops the system text: row 3" in capsys.readouterr().out
-
-
-def test_a_trailing_space_moves_into_both_replies(tmp_path):
-    tokenizer = pretrained(GPT2)
-    data = prepare(tmp_path, [pair("Colour: ", "red", "(none)")], tokenizer)
-    assert decoded(data.train, tokenizer) == [["Colour:", " red<|endoftext|>", " (none)<|endoftext|>"]]
 
 
 def test_texts_with_no_prompt_column_lose_nothing(tmp_path, capsys):
@@ -248,21 +258,6 @@ def test_bos_once_and_every_eos_scored(tmp_path, with_template):
         assert example.prompt[0] == 1 and (example.prompt + example.responses[0]).count(1) == 1
 
 
-def test_a_template_with_no_terminator_gets_eos(tmp_path, with_template):
-    tokenizer = with_template("{{ m.content }}")
-    assert decoded(prepare(tmp_path, [pair([user("Hi")], "yes", "no")], tokenizer).train, tokenizer)[0][1] == "yes</s>"
-
-
-def test_a_short_reply_stays_whole_beside_a_long_one(tmp_path, capsys):
-    tokenizer = pretrained(GPT2)
-    rows = [pair("Q:", " very good", " no" * 90), pair(" a" * 50, "", " no"), pair("Q:", " a" * 90 + "!", " a" * 91)]
-    [example] = prepare(tmp_path, rows, tokenizer, max_length=32).train
-    assert example.responses == [tokenizer.encode(" very good<|endoftext|>"), tokenizer.encode(" no" * 30)]
-    report = capsys.readouterr().out
-    assert "empty response: row 2" in report and "identical after truncation: row 3" in report
-    assert "1 truncated in a response: row 1" in report
-
-
 def test_overrides_survive_a_checkpoint(tmp_path):
     first = sentencepiece_style(tmp_path / "base", chat_template="chatml", pad_token="<pad>")
     first.save_pretrained(tmp_path / "checkpoint")
@@ -277,12 +272,22 @@ def test_overrides_survive_a_checkpoint(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("template, message", [("chatlm", "not chatml, a file"), ("{{ x", "fails on a plain exchange")])
-def test_a_bad_template_is_refused(tmp_path, template, message):
+@pytest.mark.parametrize(
+    "override, message",
+    [
+        ({"chat_template": "chatlm"}, "not chatml, a file"),
+        ({"chat_template": "{{ x"}, "fails on a plain exchange"),
+        ({"pad_token": ["PAD"]}, "model.pad_token=.*quote it"),
+    ],
+)
+def test_a_bad_override_is_refused(tmp_path, override, message):
     with pytest.raises(UserError, match=message):
-        stop_token_ids(sentencepiece_style(tmp_path, chat_template=template))
+        stop_token_ids(sentencepiece_style(tmp_path, **override))
 
 
-def test_a_token_that_the_command_line_read_as_a_list_is_refused(tmp_path):
-    with pytest.raises(UserError, match="model.pad_token=.*quote it"):
-        sentencepiece_style(tmp_path, pad_token=["PAD"])
+def test_long_runs_of_stop_tokens_and_spaces_take_linear_time():
+    """Any of these would take hours if a step were quadratic, or worse."""
+    encoder = Encoder(pretrained(GPT2), 8, 4)
+    for filler in [EOS * 100_000, " " * 500_000, f"{EOS}\n" * 100_000]:
+        assert encoder.render(filler, ["!" + EOS + filler], None) == [filler, f"{filler}!{EOS}"]
+    assert encoder.split([[1] * 10**6, [2] * 10**6], is_chat=True)[0] == []

@@ -3,12 +3,14 @@
 import json
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import tokenizers
 from omegaconf import OmegaConf
 from transformers import PreTrainedTokenizerFast
 
-from leandpo.data.records import Report, read_records
+from leandpo.data.prompts import read_sides
+from leandpo.data.records import Reading, Wanted
 from leandpo.data.splits import find_splits
 from leandpo.data.tokenization import load_tokenizer
 from preference_datasets import prepare_data
@@ -45,7 +47,7 @@ def write_jsonl(path, rows):
     return path
 
 
-def prepare(folder, data, tokenizer, kind="pairs", columns=(), source=None, **options):
+def prepare(folder, data, tokenizer, kind="pairs", columns=(), source=None, token_columns=(), **options):
     """Run the data path on rows, on a path or on `datasets=[...]`. Nothing is held out unless a test asks.
 
     Rows may be skipped in any number, where a path has the usual limit.
@@ -55,9 +57,10 @@ def prepare(folder, data, tokenizer, kind="pairs", columns=(), source=None, **op
     settings = {"datasets": [str(data)], "n_eval_examples": 0}
     if source is not None:
         settings |= {"datasets": ["mine"], "sources": {"mine": {"path": data and str(data), **source}}}
-    config = OmegaConf.merge(DEFAULTS, settings | options)
-
-    return prepare_data(config, tokenizer, kind, columns, folder / "cache")
+    needs = SimpleNamespace(token_columns=token_columns, classifier=False)
+    return prepare_data(
+        OmegaConf.merge(DEFAULTS, settings | options), tokenizer, kind, columns, folder / "cache", needs
+    )
 
 
 def decoded(examples, tokenizer):
@@ -66,6 +69,14 @@ def decoded(examples, tokenizer):
 
 def pair(prompt, chosen, rejected, **more):
     return {"prompt": prompt, "chosen": chosen, "rejected": rejected, **more}
+
+
+def numbered_pairs(n):
+    return [pair(f"Question {i}:", f" yes {i}", f" no {i}") for i in range(n)]
+
+
+def prompts(examples):
+    return {tuple(example.prompt) for example in examples}
 
 
 def user(content):
@@ -78,9 +89,14 @@ def assistant(content, **more):
 
 def read(path, **source):
     """A file's records and its report, with no tokenizer."""
-    split, _ = find_splits("mine", {"mine": {"path": str(path), **source}}, None, with_test=False)
-    report = Report(split.name)
-    return [record for _, record in read_records(split, [], report)], report
+    (split,) = find_splits("mine", {"mine": {"path": str(path), **source}}, None, with_test=False)
+    reading = Reading(split, Wanted(), share=0)
+    return list(reading), reading.report
+
+
+def sides_of(path, **source):
+    """The training and the held-out prompts."""
+    return read_sides([find_splits("mine", {"mine": {"path": str(path), **source}}, None, with_test=True)])
 
 
 def save(path, content):

@@ -1,21 +1,31 @@
 """What the data says of single tokens: token columns, and with score_turns=all, whose turn each is in."""
 
 import random
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
-from types import SimpleNamespace
 
 import pytest
 import torch
-from data_helpers import DEFAULTS, SMOLLM, assistant, pair, pretrained, sentencepiece_style, user, write_jsonl
-from helpers import WORDS, plain_logps, plain_model
-from omegaconf import OmegaConf
+from data_helpers import (
+    SMOLLM,
+    assistant,
+    pair,
+    prepare,
+    pretrained,
+    sentencepiece_style,
+    user,
+    write_jsonl,
+)
+from helpers import plain_logps, plain_model
 from plain_training import ONE_ACCUMULATED, TWO_ACCUMULATED
 
 import preview
+from leandpo.chat_template import ChatTemplate
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
-from preference_datasets import prepare_data
+from sweeps import templates
+from sweeps.templates import call
 
 
 @pytest.fixture
@@ -25,13 +35,8 @@ def tokenizer(tiny):
 
 @pytest.fixture
 def examples_of(tmp_path, tokenizer):
-    def examples(rows, kind="pairs", names=(), source=None, tokenizer=tokenizer, **options):
-        sources = {
-            "mine": {"path": str(write_jsonl(tmp_path / "rows.jsonl", rows)), "max_skipped": 1, **(source or {})}
-        }
-        config = OmegaConf.merge(DEFAULTS, {"datasets": ["mine"], "sources": sources, "n_eval_examples": 0} | options)
-        needs = SimpleNamespace(data=kind, token_columns=names, classifier=False)
-        return prepare_data(config, tokenizer, kind, (), tmp_path / "cache", needs).train
+    def examples(rows, kind="pairs", names=(), tokenizer=tokenizer, **options):
+        return prepare(tmp_path, rows, tokenizer, kind, token_columns=names, **options).train
 
     return examples
 
@@ -49,8 +54,6 @@ def weighted(example, tokenizer):
 def turns(example, tokenizer):
     return [runs(*each, tokenizer) for each in zip(example.turns, example.responses, strict=True)]
 
-
-# ---- Token columns
 
 EOS, END = "<|endoftext|>", "<|im_end|>"
 
@@ -138,8 +141,6 @@ def test_a_bad_token_column_is_named(change, message, examples_of):
         examples_of([pair("Q", " yes", " no", rejected_w=[], **change)], names=("w",))
 
 
-# ---- Turns
-
 CALL = assistant("", tool_calls=[{"type": "function", "function": {"name": "f", "arguments": {}}}])
 RESULT = {"role": "tool", "content": "sat"}
 CALLED = '{"name": "f", "arguments": {}}'
@@ -218,16 +219,23 @@ def test_a_cut_ends_at_a_scored_token_and_numbers_skip_the_others(examples_of, t
     assert (cut.turns, cut.token_columns) == ([[0, 0]], {"w": [[1, 2]]})
 
 
-def write_episodes(path):
-    rng = random.Random(0)
-
-    def episode(first):
-        steps = [assistant(first)]
-        for _ in range(rng.randint(0, 3)):
-            steps += [RESULT | {"content": rng.choice(WORDS)}, assistant(" " + " ".join(rng.choices(WORDS, k=2)))]
-        return steps
-
-    return write_jsonl(path, [pair([user(f"Q{n}")], episode(" yes"), episode(" no")) for n in range(9)])
+@pytest.mark.parametrize(
+    "name", ["llama3_1", *(pytest.param(each, marks=pytest.mark.slow) for each in ("qwen3", "gptoss"))]
+)
+def test_scoring_every_turn_renders_each_a_few_times(tmp_path, real, monkeypatch, name):
+    tokenizer, lengths, render = real(name), [], ChatTemplate.render
+    exchanges = ([user(f"q{n}"), call("it"), templates.RESULT, assistant(f"a{n}")] for n in range(50))
+    rows = [{"messages": [turn for exchange in exchanges for turn in exchange]}]
+    read = partial(prepare, data=rows, tokenizer=tokenizer, kind="chosen", score_turns="all", max_length=99_999)
+    monkeypatch.setattr(
+        ChatTemplate,
+        "render",
+        lambda self, turns, *more, **named: lengths.append(len(turns)) or render(self, turns, *more, **named),
+    )
+    [example] = read(tmp_path / "a few").train
+    assert sum(lengths) < 12 * 200 and max(example.turns[0]) == 99
+    monkeypatch.setattr("leandpo.data.per_token.WHOLE_TURNS", 200)
+    assert list(read(tmp_path / "all").train) == [example]
 
 
 def test_the_loss_of_all_turns_is_the_sum_of_each_turn_as_the_last(run, examples_of, tiny, tmp_path):
@@ -249,9 +257,15 @@ def test_the_loss_of_all_turns_is_the_sum_of_each_turn_as_the_last(run, examples
         torch.testing.assert_close(actual.weights()[name], weight - 0.02 * weight.grad, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, layout", [("length_normalized", TWO_ACCUMULATED), ("tdpo", ONE_ACCUMULATED), ("kto", ONE_ACCUMULATED)]
 )
 def test_agents_pairs_train_as_plain_training_does(name, layout, check_against_plain_training, tmp_path):
-    options = [f"datasets=[{write_episodes(tmp_path / 'episodes.jsonl')}]", "score_turns=all", "max_length=256"]
+    steps = [RESULT, assistant(" the cat"), RESULT, assistant(" a dog ran")]
+    rows = [
+        pair([user(f"Q{n}")], [assistant(" yes"), *steps[: n % 3 * 2]], [assistant(" no"), *steps[n % 2 * 2 :]])
+        for n in range(9)
+    ]
+    options = [f"datasets=[{write_jsonl(tmp_path / 'episodes.jsonl', rows)}]", "score_turns=all", "max_length=256"]
     check_against_plain_training([f"loss={name}", *options, "n_examples=9"], [layout])
