@@ -21,7 +21,7 @@ from filelock import FileLock
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from leandpo.data.messages import transcript
-from leandpo.data.prompts import Prompt
+from leandpo.data.prompts import Prompt, TokenizedPrompt, default_new_tokens, encode_prompts
 from leandpo.data.records import stable_hash
 from leandpo.errors import UserError, whole_number
 from leandpo.evaluation import policies, runs
@@ -30,7 +30,6 @@ from leandpo.evaluation.intervals import summarize, with_margin
 from leandpo.evaluation.judge import Judge, points_for_a
 from leandpo.evaluation.memo import FILE_NAME, Memo
 from leandpo.evaluation.policies import Policy, open_policy, rewards_of
-from leandpo.evaluation.questions import TokenizedPrompt, default_new_tokens, encode_prompts
 from leandpo.evaluation.reward_function import reward_from
 from leandpo.evaluation.rewards import RewardModel
 from leandpo.evaluation.runs import MEASURES, Row, Run
@@ -122,7 +121,8 @@ class Evaluator:
         if opponent:
             rivals = encode_prompts(opponent.encoder, prompts, len(prompts), n_new, opponent.positions)
             prompts = [rival.prompt for rival in rivals]
-        questions = encode_prompts(last.encoder, prompts, options.n_prompts, n_new, positions)
+        most_new = n_new or default_new_tokens(last.encoder, prompts)
+        questions = encode_prompts(last.encoder, prompts, options.n_prompts, n_new, positions, room=most_new)
         if not questions:
             raise UserError(f"{run.folder} has no held-out prompt: name others with datasets=[...]")
         if reference and (longest := max(len(q.tokens) + q.room for q in questions)) > reference.positions:
@@ -140,7 +140,7 @@ class Evaluator:
                 room = min(questions[index].room, opponent.positions - len(rival.tokens))
                 questions[index], rivals[index] = replace(questions[index], room=room), replace(rival, room=room)
         print(f"{run.folder}: n_prompts={options.n_prompts} takes {len(questions):,} of {len(prompts):,} prompts")
-        return Plan(run, by_examples, reference, questions, rivals, n_new or default_new_tokens(last.encoder, prompts))
+        return Plan(run, by_examples, reference, questions, rivals, most_new)
 
     def evaluate(self, plan: Plan) -> None:
         self.memo.move_to(plan.run.folder)

@@ -18,7 +18,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from leandpo.data.layouts import known_columns
-from leandpo.data.prompts import Prompt, read_prompts
+from leandpo.data.prompts import Prompt, TokenizedPrompt, encode_prompts, in_order, read_sides
 from leandpo.data.records import stable_hash
 from leandpo.data.splits import MADE_WITH
 from leandpo.errors import UserError
@@ -26,7 +26,6 @@ from leandpo.evaluation.held_out import HeldOut
 from leandpo.evaluation.intervals import MOST_UNUSABLE
 from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.policies import Policy, Sample, check_options, named_runs, open_only_policy, rewards_of
-from leandpo.evaluation.questions import TokenizedPrompt, encode_prompts
 from leandpo.evaluation.reward_function import Reward, RewardFunction, reward_from
 from leandpo.evaluation.runs import Row, Run, claiming, run_of, write_lines
 from leandpo.evaluation.workers import workers
@@ -76,16 +75,16 @@ def find_questions(policy: Policy, run: Run, options: DictConfig) -> tuple[Quest
     """The held-out ones, and those for training."""
     finder, own = HeldOut(options), run_of(policy.folder)
     datasets = finder.datasets(policy, run if run.checkpoints else None, options.datasets)
-    held_out = read_prompts(datasets, held_out=True)
+    training, held_out = read_sides(datasets)
     kept, _ = (own and finder.kept(own)) or ([], set())  # the data may have been split again since
-    held_out_ids = {prompt.id for prompt in held_out + kept}
-    training = [prompt for prompt in read_prompts(datasets, False, options.seed) if prompt.id not in held_out_ids]
-    held_out = finder.unseen(held_out, [policy]) if options.n_test_prompts else []
+    kept_ids = {prompt.id for prompt in kept}
+    training = [prompt for prompt in in_order(training, options.seed) if prompt.id not in kept_ids]
+    held_out = finder.unseen(in_order(held_out), [policy]) if options.n_test_prompts else []
     policy.encoder.cuts = policy.encoder.cuts_every_prompt = False  # a row holds the prompt that was sampled from
     test = encode_prompts(policy.encoder, held_out, options.n_test_prompts, options.max_new_tokens, policy.positions)
     train = encode_prompts(policy.encoder, training, options.n_prompts, options.max_new_tokens, policy.positions)
     if not train:
-        raise UserError(f"{', '.join(split.name for split, _ in datasets)} has no training prompt")
+        raise UserError(f"{', '.join(splits[0].name for splits in datasets)} has no training prompt")
     return test, train
 
 

@@ -17,10 +17,11 @@ from torch import Tensor
 
 from leandpo import code_identity, devices
 from leandpo.architecture import length_limit, max_positions
+from leandpo.chat_template import stop_token_ids
+from leandpo.data.prompts import TokenizedPrompt, text_of
 from leandpo.data.tokenization import Encoder, Tokenizer, load_tokenizer
 from leandpo.errors import UserError, true_or_false, whole_number
 from leandpo.evaluation.memo import Memo
-from leandpo.evaluation.questions import TokenizedPrompt, text_of
 from leandpo.evaluation.reward_function import Reward
 from leandpo.evaluation.runs import Run, find_runs
 from leandpo.examples import Example
@@ -33,7 +34,6 @@ from leandpo.model.loading import load_scorer
 from leandpo.model.precision import Precision, check_dtypes, has_exact_keys
 from leandpo.model.weights import Source, check_base, find_weights, policy_source, tokenizer_for
 from leandpo.packing import by_example
-from leandpo.stop_tokens import stop_token_ids
 
 EDITS = code_identity.edits()  # of the code that makes samples and KLs
 LEAST = {"n_prompts": 1, "n_test_prompts": 0, "n_samples": 2, "max_new_tokens": 1, "batch_size": 1, "seed": 0}

@@ -24,7 +24,6 @@ from leandpo.data.records import stable_hash
 from leandpo.data.tokenization import adds_bos
 from leandpo.errors import UserError
 from leandpo.evaluation.memo import Memo
-from leandpo.evaluation.questions import around_reply
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG
 from leandpo.model.precision import has_exact_keys
 from leandpo.model.weights import Source
@@ -156,7 +155,7 @@ class RewardModel:
         """A prompt that the data has already put through this model's template, with the reply as that writes it."""
         if not isinstance(text := prompt.text, str) or text.endswith(ASSISTANT):
             return None
-        (asking, header, ending), bos = around_reply(self.template), self.tokenizer.bos_token or ""
+        (asking, header, ending), bos = self.template.around_reply, self.tokenizer.bos_token or ""
         for end in filter(None, [header.strip(), asking.strip()]):
             if text.rstrip().endswith(end):
                 start = bos if self.template.render([QUESTION]).startswith(bos) and not text.startswith(bos) else ""

@@ -3,11 +3,7 @@
 import re
 
 import pytest
-from data_helpers import (
-    decoded,
-    prepare,
-    sentencepiece_style,
-)
+from data_helpers import decoded, prepare, sentencepiece_style
 
 from leandpo.data.tokenization import load_tokenizer
 from sweeps import templates

@@ -8,13 +8,7 @@ from functools import partial
 import helpers
 import pytest
 import torch
-from data_helpers import (
-    assistant,
-    pair,
-    prepare,
-    user,
-    write_jsonl,
-)
+from data_helpers import assistant, pair, prepare, user, write_jsonl
 from transformers import AutoTokenizer
 
 import eval as eval_script
@@ -38,6 +32,7 @@ def test_a_sample_of_the_sweep(name):
     assert not [result for result in results.values() if result.startswith("WRONG")]
 
 
+@pytest.mark.slow
 def test_the_sweep_can_fail(monkeypatch):
     monkeypatch.setattr("leandpo.chat_template.adopt_stop_tokens", lambda *_: None)
     monkeypatch.setattr(Encoder, "dropped", lambda *_: [])
@@ -200,6 +195,7 @@ def test_a_saved_argument_keeps_its_value(real, name, value):
     assert tokenizer.apply_chat_template(SKY["prompt"], tokenize=False) == expected
 
 
+@pytest.mark.slow
 def test_evaluation_asks_with_the_runs_and_the_rows_arguments(tmp_path, tiny, run, monkeypatch):
     rows = [pair([user(f"Q{n}")], "yes", "no", chat_template_kwargs={"b": "ROW"}) for n in range(4)]
     template = "{{ a }}{{ b }}{% for m in messages %}{{ m.content }}{% endfor %}"

@@ -5,15 +5,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from data_helpers import (
-    SMOLLM,
-    assistant,
-    pair,
-    pretrained,
-    read,
-    user,
-    write_jsonl,
-)
+from data_helpers import SMOLLM, assistant, pair, pretrained, read, user, write_jsonl
 from helpers import REAL_DATA, needs_real_data
 
 from leandpo.data.conversations import joined
@@ -85,14 +77,8 @@ SAME_PAIR = {
     "mapped": ({"Q": Q, "good": "yes", "prompt": "no"}, mapped(prompt="Q", chosen="good", rejected="prompt")),
     "ranks in JSON": ({"prompt": Q, "all": json.dumps(ANSWERS)}, mapped(responses="all.answer", scores="-all.rank")),
     "fields": (SUMMARIES, mapped(**OF_SUMMARIES)),
-    "from the end": (
-        {"L": {"A B": Q, "d": ["no", "", "yes"]}},
-        mapped(prompt="l.A B", chosen="l.d.-1", rejected="l.d.0"),
-    ),
-    "a dot or a minus": (
-        {"a.b": Q, "a": {"b": "x"}, "+": "yes", "-": "no"},
-        mapped(prompt="a.b", chosen="+", rejected="-"),
-    ),
+    "the last": ({"L": {"A B": Q}, "d": ["no", "yes"]}, mapped(prompt="l.A B", chosen="d.-1", rejected="d.0")),
+    "odd names": ({"a.b": Q, "a": {"b": "x"}, "+": "yes", "-": "no"}, mapped(prompt="a.b", chosen="+", rejected="-")),
 }
 
 
@@ -133,6 +119,7 @@ def test_joining_agrees_with_trying_every_overlap():
 
 
 ALIKE = {"chosen": "It is 4", "rejected": "It is 5"}
+MORE = f" a{EXCHANGE[0]} b"
 LISTS, PLAIN = ['["red", "tan"]', '["red"]'], {"chosen": "go on", "rejected": "go no"}
 HTML = '<p>Use <code>a &lt; b</code>, <a href="x">see <b>it</b></a><!-- c --></p><pre><code>if a:\n    b()</code></pre>'
 POST = {
@@ -151,11 +138,7 @@ READ_AS = {  # rows, the kind of example, and the examples' texts
         [["\n\nHuman: Do\n\nit\n\nAssistant:", " a"]],
     ),
     "an id beside whole texts": ([ALIKE | {"id": "a-1", "start": "It is"}], "pairs", [["It is", " 4", " 5"]]),
-    "a late prompt": (
-        [PLAIN] * 100 + [pair("Q:", " a", " b")],
-        "pairs",
-        [["go", " on", " no"]] * 100 + [["Q:", " a", " b"]],
-    ),
+    "late": ([PLAIN] * 100 + [pair("Q:", " a", " b")], "pairs", [["go", " on", " no"]] * 100 + [["Q:", " a", " b"]]),
     "a list as the answer": ([arena("List two:", *LISTS, "model_a", str)], "pairs", [["List two:", *LISTS]]),
     "messages as text": ([{"text": YES}, {"text": "go on"}], "chosen", [EXCHANGE[:2], ["", "go on"]]),
     "no rejected reply": ([{"messages": YES, "rejected_response": None}], "chosen", [EXCHANGE[:2]]),
@@ -165,11 +148,7 @@ READ_AS = {  # rows, the kind of example, and the examples' texts
         "pairs",
         [["Q\n1:\n", "a", "b"], ["Q", "a", "b"]],
     ),
-    "hh": (
-        [TRANSCRIPTS | {"chosen": f"{EXCHANGE[0]} a{EXCHANGE[0]} b"}],
-        "pairs",
-        [[EXCHANGE[0], f" a{EXCHANGE[0]} b", " no"]],
-    ),
+    "hh": ([TRANSCRIPTS | {"chosen": EXCHANGE[0] + MORE}], "pairs", [[EXCHANGE[0], MORE, " no"]]),
     "shp's clear pairs": (SHP, "pairs", [[EXCHANGE[0], " a", " b"], [EXCHANGE[0], " y", " x"]]),
     "shp's top answer": (SHP, "chosen", [[EXCHANGE[0], " c"]]),
     "se": ([POST], "pairs", [[EXCHANGE[0], " Use a < b, see it\nif a:\n    b()", " no"]]),

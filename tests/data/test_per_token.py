@@ -7,16 +7,7 @@ from operator import itemgetter
 
 import pytest
 import torch
-from data_helpers import (
-    SMOLLM,
-    assistant,
-    pair,
-    prepare,
-    pretrained,
-    sentencepiece_style,
-    user,
-    write_jsonl,
-)
+from data_helpers import SMOLLM, assistant, pair, prepare, pretrained, sentencepiece_style, user, write_jsonl
 from helpers import plain_logps, plain_model
 from plain_training import ONE_ACCUMULATED, TWO_ACCUMULATED
 

@@ -6,16 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import helpers
 import pytest
-from data_helpers import (
-    decoded,
-    numbered_pairs,
-    pair,
-    prepare,
-    save,
-    sentencepiece_style,
-    user,
-    write_jsonl,
-)
+from data_helpers import decoded, numbered_pairs, pair, prepare, save, sentencepiece_style, user, write_jsonl
 from helpers import plain_model, tiny_tokenizer
 
 import preview
@@ -108,6 +99,7 @@ def test_long_rows_are_tokenised_a_few_at_a_time(tmp_path, load, tokenizer, monk
     assert load(rows).fingerprint == at_once.fingerprint and max(sizes) < 20_000
 
 
+@pytest.mark.slow
 def test_a_model_that_overfits_says_the_reply_and_stops(run, tmp_path):
     path = write_jsonl(tmp_path / "ping.jsonl", [{"prompt": "ping", "completion": "pong"}])
     result = run(f"datasets=[{path}]", "loss=sft", "optimizer=Adam", "lr=0.01", "n_epochs=30")

@@ -3,13 +3,7 @@
 import copy
 
 import pytest
-from data_helpers import (
-    pair,
-    save,
-    sides_of,
-    user,
-    write_jsonl,
-)
+from data_helpers import pair, save, sides_of, user, write_jsonl
 from helpers import tiny_tokenizer
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
@@ -138,3 +132,11 @@ def test_a_samples_text_is_its_replys_own_words_in_whole_characters():
     backend.decoder = decoders.ByteFallback()  # which gives up on a whole run of bytes
     by_bytes = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template="{{ messages[0].content }}")
     assert text(by_bytes, by_bytes.encode("天地")[:-1]) == "天"
+
+
+def test_most_prompts_may_not_be_lost_and_a_broken_one_is_counted(tmp_path, tokenizer, capsys):
+    rows = [{"prompt": [user(text)]} for text in ("go", "go " * 80, "no " * 80, "\ud83d")]
+    asked, _ = sides_of(write_jsonl(tmp_path / "rows.jsonl", rows), holdout=0)
+    assert "1 skipped, broken Unicode (half a surrogate pair): row 4" in capsys.readouterr().out
+    with pytest.raises(UserError, match="2 of 3 rows are unusable.*row 2: a reply does not fit"):
+        encode_prompts(Encoder(tokenizer, 64, 32), asked, 9, None, 64)

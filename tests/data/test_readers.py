@@ -10,15 +10,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
-from data_helpers import (
-    assistant,
-    numbered_pairs,
-    pair,
-    read,
-    save,
-    user,
-    write_jsonl,
-)
+from data_helpers import assistant, numbered_pairs, pair, read, save, user, write_jsonl
 
 from leandpo.data import readers
 from leandpo.data.readers import MAX_ROW_CHARS

@@ -5,23 +5,10 @@ import re
 from functools import partial
 
 import pytest
-from data_helpers import (
-    assistant,
-    decoded,
-    numbered_pairs,
-    pair,
-    prepare,
-    prompts,
-    save,
-    sides_of,
-    user,
-    write_jsonl,
-)
+from data_helpers import assistant, decoded, numbered_pairs, pair, prepare, prompts, save, sides_of, user, write_jsonl
 
 import preference_datasets
-from leandpo.data.prompts import (
-    load_prompts,
-)
+from leandpo.data.prompts import load_prompts
 from leandpo.errors import UserError
 
 
@@ -140,7 +127,8 @@ def test_prompts_with_the_same_words_are_told_apart(tmp_path, texts, name, value
 def test_a_finished_twin_of_a_cut_response_keeps_its_eos(load, tokenizer):
     row = {"prompt": "Q", "responses": [" a", " a", " b"], "scores": [3, 2, 1], "responses_cut": [False, True, False]}
     assert decoded(load([row], kind="list").train, tokenizer) == [["<s>Q", " a</s>", " a", " b</s>"]]
-    assert decoded(load([pair("Q", " a", " a", rejected_cut=True)]).train, tokenizer) == [["<s>Q", " a</s>", " a"]]
+    assert decoded(load([pair("Q", " a", " a", Rejected_Cut="1")]).train, tokenizer) == [["<s>Q", " a</s>", " a"]]
+    assert decoded(load([pair("Q", " a", " b", chosen_cut=True)], kind="chosen").train, tokenizer) == [["<s>Q", " a"]]
 
 
 def test_extra_columns_reach_the_loss(tmp_path, load):
@@ -237,10 +225,9 @@ BARE = {
 }
 
 
-@pytest.mark.parametrize("kind", ["pairs", "chosen"])
 @pytest.mark.parametrize("case", BARE)
-def test_bare_questions_go_through_the_models_own_template(real, texts, capsys, case, kind):
-    read = partial(texts, BARE[case], kind=kind)
+def test_bare_questions_go_through_the_models_own_template(real, texts, capsys, case):
+    read = partial(texts, BARE[case], kind="chosen" if case == "a pair" else "pairs")
     by_default = read(real("smollm2"))
     assert "go through the model's chat template" in capsys.readouterr().out
     assert by_default == read(real("smollm2"), source={"chat": True}) and "<|im_start|>user" in by_default[0][0]

@@ -3,17 +3,7 @@
 import datasets
 import numpy as np
 import pytest
-from data_helpers import (
-    GPT2,
-    decoded,
-    numbered_pairs,
-    pair,
-    prepare,
-    pretrained,
-    prompts,
-    user,
-    write_jsonl,
-)
+from data_helpers import GPT2, decoded, numbered_pairs, pair, prepare, pretrained, prompts, user, write_jsonl
 
 import preference_datasets
 from leandpo.data import records

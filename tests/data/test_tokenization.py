@@ -8,18 +8,7 @@ from functools import partial
 import pyarrow
 import pyarrow.parquet
 import pytest
-from data_helpers import (
-    GPT2,
-    PYTHIA,
-    SMOLLM,
-    assistant,
-    decoded,
-    pair,
-    prepare,
-    pretrained,
-    sentencepiece_style,
-    user,
-)
+from data_helpers import GPT2, PYTHIA, SMOLLM, assistant, decoded, pair, prepare, pretrained, sentencepiece_style, user
 
 from leandpo.chat_template import stop_token_ids
 from leandpo.data.tokenization import Encoder, load_tokenizer
@@ -39,7 +28,9 @@ def with_template(tmp_path):
     return build
 
 
-@pytest.fixture(params=[GPT2, pytest.param(PYTHIA, marks=pytest.mark.slow), SMOLLM, "sentencepiece"])
+@pytest.fixture(
+    params=[SMOLLM, *(pytest.param(name, marks=pytest.mark.slow) for name in (GPT2, PYTHIA)), "sentencepiece"]
+)
 def tokenizer(request, tmp_path):
     return sentencepiece_style(tmp_path / "sp") if request.param == "sentencepiece" else pretrained(request.param)
 
@@ -143,9 +134,8 @@ def test_a_plain_prompt_that_keeps_its_start_keeps_its_closing_header_too(tmp_pa
     rows, tokenizer = [pair("Start" + " go" * 99 + header, " yes", " no")], sentencepiece_style(tmp_path / "sp")
     cut = partial(prepare, tmp_path, rows, tokenizer, source={"keep_prompt_start": True}, max_length=64)
     [example] = cut().train
-    assert len(example.prompt) == 32 and re.fullmatch(
-        f"<s> Start( go)+{re.escape(header)}", tokenizer.decode(example.prompt)
-    )
+    assert len(example.prompt) == 32
+    assert re.fullmatch(f"<s> Start( go)+{re.escape(header)}", tokenizer.decode(example.prompt))
     with pytest.raises(UserError, match="no room for more than the prompt's closing header"):
         cut(max_prompt_length=2)
 
@@ -179,12 +169,10 @@ RAISES = "{% if m.role == 'system' %}{{ raise_exception('No system role') }}{% e
         (RAISES, {"system": "Be brief"}, r"refused by the chat template \(No system role"),
     ],
 )
-def test_a_row_that_the_template_would_not_write_whole_is_skipped(
-    tmp_path, with_template, capsys, body, change, reason
-):
+def test_a_row_that_the_template_would_change_is_skipped(tmp_path, with_template, capsys, body, change, reason):
     row, tokenizer = pair([user('is "11"')], "yes", "no", system=""), with_template(body)
     [(_, chosen, _)] = decoded(prepare(tmp_path, [row, row | change], tokenizer).train, tokenizer)
-    assert chosen.strip('"').replace('"', "") == "yes</s>"  # a template with no stop token gets EOS
+    assert chosen.replace('"', "") == "yes</s>"  # a template with no stop token gets EOS
     assert re.search(f"1 skipped, .*{reason}.*: row 2", capsys.readouterr().out)
 
 
@@ -247,11 +235,7 @@ def test_one_token_replies_and_one_terminator(tmp_path):
 def test_bos_once_and_every_eos_scored(tmp_path, with_template):
     tokenizer = with_template(start="{{ bos_token }}")
     assert tokenizer.pad_token_id == tokenizer.eos_token_id == 2
-    rows = [
-        pair("Hi", " yes</s>no", " no"),
-        pair("<s>Hi", " yes</s>no</s>", " no"),
-        pair([user("Hi")], "yes", "no"),
-    ]
+    rows = [pair("Hi", " yes</s>no", " no"), pair("<s>Hi", " yes</s>no</s>", " no"), pair([user("Hi")], "yes", "no")]
     data = prepare(tmp_path, rows, tokenizer)
     assert [[response.count(2) for response in each.responses] for each in data.train] == [[2, 1], [2, 1], [1, 1]]
     for example in data.train:
