@@ -5,7 +5,7 @@ DATA_FLAG := $(if $(DATA),--data "$(DATA)")
 # With these, glibc keeps freed memory for the next tensor, which makes training on a CPU faster.
 KEEP_MEMORY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=68719476736
 
-.PHONY: install demo demo-online imdb test test-slow test-gpu test-tpu test-install test-clients sweep-models sweep-templates same-numbers lint rehearse gpu-kit bench bench-gpu bench-rehearsal bench-dry-run bench-losses bench-online bench-hh bench-precision bench-memory bench-long bench-data bench-checksums
+.PHONY: install demo demo-online imdb test test-slow test-gpu test-tpu test-install test-clients sweep-models sweep-templates same-numbers lint rehearse gpu-kit bench bench-gpu bench-rehearsal bench-losses bench-online bench-precision bench-long bench-data
 
 install: .venv/core
 
@@ -93,11 +93,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	MYPYPATH=tests $(BIN)/mypy *.py leandpo examples benchmarks tests/rehearsal tests/sweeps --exclude 'test_.*'
 
-# LONG_DATA=<file or folder> is a local copy of UltraFeedback, and LIST_DATA of Stack Exchange.
+# LIST_DATA=<file> is a local copy of Stack Exchange.
 # ARGS="--parts lists" runs one part.
 bench: .venv/bench
-	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.speed $(DATA_FLAG) $(if $(LONG_DATA),--long-data "$(LONG_DATA)") \
-		$(if $(LIST_DATA),--list-data "$(LIST_DATA)") $(ARGS)
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.speed $(DATA_FLAG) $(if $(LIST_DATA),--list-data "$(LIST_DATA)") $(ARGS)
 
 # ARGS takes train.py's options, such as ARGS="trainer=BasicTrainer compile=true".
 bench-gpu: $(if $(KIT),,.venv/core)
@@ -106,9 +105,6 @@ bench-gpu: $(if $(KIT),,.venv/core)
 # Modelled time and memory at full size. ARGS takes one command's options, such as ARGS=experiment=pythia28_dpo.
 bench-rehearsal: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m rehearsal $(DATA_FLAG) $(ARGS)
-
-bench-dry-run: .venv/dev
-	PYTHONPATH=tests $(BIN)/python -m benchmarks.dry_run $(DATA_FLAG)
 
 bench-losses: .venv/bench
 	$(BIN)/python -m benchmarks.trl_losses
@@ -122,19 +118,9 @@ bench-online: .venv/bench
 bench-precision: .venv/core
 	$(BIN)/python -m benchmarks.precision $(DATA_FLAG) $(ARGS)
 
-bench-hh: .venv/core
-	$(BIN)/python -m benchmarks.hh $(DATA_FLAG)
-
 # The variable makes glibc hand freed memory back, so that the peak counts live tensors.
-bench-memory: .venv/dev
-	for adapter in none lora qlora; do for workers in 1 2; do \
-		MALLOC_MMAP_THRESHOLD_=65536 $(BIN)/python -m benchmarks.memory --case $$adapter $$workers || exit 1; done; done
-
 bench-long: .venv/core
 	MALLOC_MMAP_THRESHOLD_=65536 $(BIN)/python -m benchmarks.long_rows $(ARGS)
 
 bench-data: .venv/core
 	$(BIN)/python -m benchmarks.data_scale $(DATA_FLAG) $(ARGS)
-
-bench-checksums: .venv/core
-	$(BIN)/python -m benchmarks.checksums

@@ -6,25 +6,15 @@
 Other data or start weights are refused, and other code is named. docs/runs.md says what is recorded.
 """
 
-from pathlib import Path
-
-from leandpo.cli import one_line_errors, parser_for
-
-if __name__ == "__main__":  # before the imports, which take seconds
-    parser = parser_for(__doc__)
-    parser.add_argument("run", type=Path)
-    parser.add_argument("new_folder", type=Path)
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--its-code", action="store_true", help="run the commit and changes that the folder recorded")
-    given = parser.parse_intermixed_args()
-
 import os
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
+from leandpo.cli import one_line_errors, parser_for
 from leandpo.data.splits import dataset_names, dataset_options
 from leandpo.errors import UserError
 from leandpo.files import CONFIG_FOLDER, ROOT, atomically, read_yaml, writing_to
@@ -47,18 +37,16 @@ def prepare_repeat(run_dir: Path, new_dir: Path, overrides: list[str], its_code:
     goes_on = earlier.exists() and OmegaConf.select(read_yaml(earlier), "run_info.repeats") == str(run_dir)
     if new_dir.is_file() or (any(new_dir.glob("*")) and not goes_on):
         raise UserError(f"{new_dir} exists and is not an empty folder")
-    defaults: Any = OmegaConf.load(CONFIG_FOLDER / "config.yaml")  # for keys that are newer than the run, and Hydra's
-    defaults.defaults = ["_self_", *(each for each in defaults.defaults if "override hydra/" in str(each))]
-    default_dirs = defaults.local_dirs
-    if its_code and stored.run_info.git_commit:  # that commit would warn of keys that are newer than it
-        defaults = OmegaConf.masked_copy(defaults, ["defaults", "hydra"])
-        stored = read_yaml(run_dir / "config.yaml")  # and it reads the keys of its own format
-    for key in ("hydra", "defaults"):  # train.py stores neither, and both can name code
-        stored.pop(key, None)
-    own = escaped({"local_run_dir": str(new_dir), "run_info": {"repeats": str(run_dir), "needs_its_code": its_code}})
-    config: Any = OmegaConf.merge(defaults, with_paths_found(stored, run_dir), own)
+    if its_code and stored.run_info.git_commit:  # that commit reads the keys of its own time
+        stored = read_yaml(run_dir / "config.yaml")
+    config, ours = with_paths_found(stored, run_dir), OmegaConf.load(CONFIG_FOLDER / "config.yaml")
+    config.local_run_dir, config.run_info.repeats = escaped([str(new_dir), str(run_dir)])
+    config.run_info.needs_its_code = its_code
+    # Never the folder's own, as both can name code.
+    config.defaults = ["_self_", *(each for each in ours.defaults if "override hydra/" in str(each))]
+    config.hydra = ours.hydra
     if not Path(config.local_dirs[-1]).expanduser().is_dir():  # as on another machine
-        config.local_dirs = [*config.local_dirs, *default_dirs]
+        config.local_dirs = [*config.local_dirs, *ours.local_dirs]
     given = {override.partition("=")[0].lstrip("+") for override in overrides}
     values = flatten(OmegaConf.to_container(config))
     if missing := [key for key, value in values.items() if MARK in str(value) and key not in given]:
@@ -78,7 +66,7 @@ def _check_names(config: Any, values: dict[str, Any], run_dir: Path, given: set[
     if config.model.trust_remote_code and "model.trust_remote_code" not in given:
         raise UserError(f"{run_dir} ran its model's own code. If you trust it, add model.trust_remote_code=true")
     for key, value in values.items():
-        if key in ("loss._target_", "trainer._target_"):
+        if key in ("loss._target_", "trainer._target_", "online.reward_function") and value:
             reason = why_not_import(str(value), [run_dir])
         else:
             reason = "it may name any function" if "_target_" in f"{key}{value}" else None
@@ -92,8 +80,8 @@ def _check_names(config: Any, values: dict[str, Any], run_dir: Path, given: set[
 def _check_out(run_dir: Path, checkout: Path, stored: Any) -> Path:
     """A clone of this checkout at the run's commit, with the changes that were not committed then."""
     commit, _, is_dirty = str(stored.run_info.git_commit or "").partition("-")
-    if is_dirty and "code" not in stored.run_info:
-        raise UserError(f"{run_dir} had uncommitted changes, and the release that made it did not record them")
+    if is_dirty and not (run_dir / provenance.STARTS).exists():
+        raise UserError(f"{run_dir} had uncommitted changes, and no record of them")
     if not commit:  # an installed copy
         return ROOT
     if not (commit.isalnum() and provenance.git("cat-file", "-t", commit).strip() == "commit"):
@@ -113,6 +101,12 @@ def _check_out(run_dir: Path, checkout: Path, stored: Any) -> Path:
 
 
 if __name__ == "__main__":
+    parser = parser_for(__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("new_folder", type=Path)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--its-code", action="store_true", help="run the commit and changes that the folder recorded")
+    given = parser.parse_intermixed_args()
     with one_line_errors():
         command, python_path = prepare_repeat(given.run, given.new_folder, given.overrides, given.its_code)
     os.execve(command[0], command, os.environ | {"PYTHONPATH": python_path})

@@ -14,75 +14,71 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from leandpo.cli import answer_help
-
-if __name__ == "__main__":  # before the imports, which take seconds
-    answer_help(__doc__, "config")
-
-import hydra
 from omegaconf import DictConfig
 
-import utils
 from leandpo.batching import is_online
 from leandpo.data.prepared import PreparedData
-from leandpo.runtime.checks import Checked, check_config, check_models, check_new_run, trainer_class
-from leandpo.runtime.earlier_tokens import data_of_run
-from leandpo.runtime.folders import claim_folder
+from leandpo.migrate import data_of_run
+from leandpo.runtime.checks import Checked, check_config, check_models, check_new_run, check_unedited, trainer_class
+from leandpo.runtime.folders import claim_folder, get_local_dir, locked, name_run
 from leandpo.runtime.job import Job, make_job
 from leandpo.runtime.launch import count_workers, launch
 from leandpo.runtime.settings import resolve
-from leandpo.runtime.sweep import run_or_queue
+from leandpo.runtime.sweep import Runs
 from preference_datasets import prepare_data
+from utils import run_with_hydra
 
 
 def prepare(config: DictConfig, cleanup: ExitStack) -> Job | None:
     """Everything that happens once and needs no weights. None if there is nothing to train."""
-    if config.get("dry_run"):
+    if config.dry_run:
         dry_run(config)
         return None
-    run_dir, cache_dir = utils.name_run(config), utils.get_local_dir(config.local_dirs)
-    cleanup.enter_context(utils.locked(run_dir))
-    is_resumed = claim_folder(config, run_dir)
-    checked = check_models(config, count_workers(config), online_code(config))
-    if not is_resumed:
+    run_dir, cache_dir = name_run(config), get_local_dir(config.local_dirs)
+    cleanup.enter_context(locked(run_dir))
+    saved = claim_folder(config, run_dir)
+    checked = check_models(config, count_workers(config), reward_function(config))
+    if not saved:
         check_new_run(config, checked)
-    data = data_of_run(partial(tokenize, config, checked, cache_dir), config, checked, run_dir, cache_dir)
-    return make_job(config, checked, data, run_dir, cache_dir)
+    todays = partial(tokenize, config, checked, cache_dir)
+    data = data_of_run(todays, config, saved, checked.tokenizer, checked.needs.data, cache_dir)
+    return make_job(config, checked, data, cache_dir, saved)
 
 
-def online_code(config: DictConfig) -> tuple:
-    if not is_online(config):
-        return ()
-    from leandpo.online.prompts import code_of
+def reward_function(config: DictConfig) -> tuple[ModuleType, str] | None:
+    if config.online.reward_function is None:
+        return None
+    from leandpo.online.prompts import reward_of  # here and below, so that a fork can delete that folder
 
-    return code_of(config)
+    reward: Any = reward_of(config)
+    return reward.module, reward.name.rpartition(".")[2]
 
 
 def tokenize(config: DictConfig, checked: Checked, cache_dir: Path) -> PreparedData:
     needs = checked.needs
-    if is_online(config):
-        from leandpo.online.prompts import prepare_prompts
+    if not is_online(config):
+        return prepare_data(config, checked.tokenizer, needs.data, needs.columns, cache_dir, needs)
+    from leandpo.online.prompts import prepare_prompts
 
-        return prepare_prompts(config, checked.tokenizer, needs, cache_dir)
-    return prepare_data(config, checked.tokenizer, needs.data, needs.columns, cache_dir, needs)
+    return prepare_prompts(config, checked.tokenizer, needs, cache_dir)
 
 
 def dry_run(config: DictConfig) -> Any:
-    from leandpo.planning import cards, plan  # only here, so that a fork can delete that folder
+    from leandpo.planning import plan
 
-    checked = check_models(config, cards.count_planned_workers(config))
+    checked, cache_dir = check_models(config, plan.count_planned_workers(config)), get_local_dir(config.local_dirs)
     check_new_run(config, checked)
-    cache_dir = utils.get_local_dir(config.local_dirs)
-    data = tokenize(config, checked, cache_dir)
-    run_dir = None if config.local_run_dir is None else utils.name_run(config)
-    return plan.show_plan(config, checked, data, run_dir, cache_dir)
+    run_dir = None if config.local_run_dir is None else name_run(config)
+    return plan.show_plan(config, checked, tokenize(config, checked, cache_dir), run_dir, cache_dir)
 
 
 def work(job: Job) -> None:
-    trainer = trainer_class(job.config)(job)
-    trainer.train()
+    if count_workers(job.config) > 1:
+        check_unedited(job.config)
+    trainer_class(job.config)(job).train()
 
 
 def run(config: DictConfig, work: Callable[[Job], None] = work) -> None:
@@ -92,12 +88,7 @@ def run(config: DictConfig, work: Callable[[Job], None] = work) -> None:
         launch(config, partial(prepare, cleanup=cleanup), work)
 
 
-@utils.run_script
-@hydra.main(version_base=None, config_path="config", config_name="config")
-@utils.run_script
-def main(config: DictConfig) -> None:
-    run_or_queue(run, config)  # a sweep's runs wait until Hydra has composed them all
-
-
 if __name__ == "__main__":
-    main()
+    runs = Runs(run)
+    run_with_hydra(runs.start, "config", checks_keys=False)  # a new run checks them, once it knows its trainer
+    runs.report_failures()

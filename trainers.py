@@ -1,91 +1,234 @@
-"""The training loop, and the three ways to spread it over workers. A batch meets the methods from top to bottom.
+"""The trainer, and the three ways to spread it over workers. A run meets the methods from top to bottom.
 
-FSDPTrainer and TensorParallelTrainer only change where the weights live. Loading, logging and saving are inherited
-from leandpo/runtime/base.py. docs/change-the-loop.md shows what to override. An import inside a method is of a file
-that a fork can delete.
+FSDPTrainer and TensorParallelTrainer only change where the weights live. docs/change-the-loop.md shows what to
+override. An import inside a method is of a file that a fork can delete.
 """
 
+import gc
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from omegaconf import DictConfig
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from leandpo.batching import Batches, MicroBatch, is_online, split_batch
+from leandpo import devices, packing
+from leandpo.batching import Batches, MicroBatch, in_batches, is_online, n_tokens, split_batch, with_random_columns
 from leandpo.devices import to_device
 from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.logprobs import Scorer
-from leandpo.loss_api import Responses
-from leandpo.losses import (
-    Columns,
-    preference_loss as preference_loss,  # forks of the DPO paper's code import it from here
-)
+from leandpo.loss_api import Columns, Needs, Responses, gather_responses
+from leandpo.losses import preference_loss as preference_loss  # forks of the DPO paper's code import it from here
 from leandpo.model import adapters, fsdp
-from leandpo.optimizers import NEED_WHOLE_WEIGHTS, learning_rate, zero_missing_gradients
-from leandpo.packing import arrangement, token_data
-from leandpo.parallel import global_norm, local, on_first_host
-from leandpo.reference import ReferenceScores
-from leandpo.runtime.base import TrainerBase
-from leandpo.runtime.metrics import ByExample, MetricMeans
-from leandpo.runtime.supervisor import supervising
+from leandpo.model.checkpoint_info import Progress, check_whole, read_progress
+from leandpo.model.flops import Flops, peak_rate
+from leandpo.model.loading import load_scorer
+from leandpo.model.precision import Precision, check_precision
+from leandpo.model.weights import Source
+from leandpo.optimizers import NEED_WHOLE_WEIGHTS, build_optimizer, gradients_of, set_learning_rates
+from leandpo.parallel import gather, gather_by_example, global_norm, largest, local, on_first_host
+from leandpo.probe import blaming_the_model
+from leandpo.progress import progress_of
+from leandpo.reference import CachedReference, LiveReference, MovingReference, Reference, ReferenceScores, moves
+from leandpo.runtime import checkpoints, opening, reference_cache
+from leandpo.runtime.job import FROZEN, Job
+from leandpo.runtime.log import Log
+from leandpo.runtime.metrics import MetricMeans, by_example
+from leandpo.runtime.reference_cache import ReferenceCache
+from leandpo.runtime.signals import catching_stop_signals
+from leandpo.runtime.state import State, load_extra, save_extra
+from leandpo.sampling import Continuation, sample_length, sample_together
 
 
-class BasicTrainer(TrainerBase):
+class BasicTrainer:
     """Every worker holds the whole model."""
 
-    def make_batches(self) -> Batches:
-        if is_online(self.config):
-            from leandpo.online.batches import OnlineBatches
+    SHARES_ROWS = False  # whether it takes trainer.cp_size
 
-            return OnlineBatches(self)
-        return Batches(self.job.data.train, self.config)
+    def __init__(self, job: Job) -> None:
+        self.job, self.config = job, job.config
+        self.world = opening.join_workers(job, self.tp_size(job.config, dist.get_world_size()))
+        self.progress: Progress = read_progress(job.checkpoint)
+        self.loss = opening.load_loss(job, self.world)
+        self.needs = Needs(self.loss)
+        self.batches = self.make_batches()
+        opening.check_and_describe(job, self.world, self.batches)
+        self.log = Log(job.config, job.run_dir, self.progress.log_sizes)
+        self.eval_metrics: dict[str, float] = {}
+
+        self.pads_rows = False  # until a model is loaded that cannot take packed rows
+        self.frozen_models = {name: self.load_frozen(FROZEN + name, source) for name, source in job.frozen.items()}
+        self.load_policy_and_reference()
+        self.loss_parameters = [weight for weight in self.loss.parameters() if weight.requires_grad]
+        self.optimizer = build_optimizer(job.config, self.weights.values(), self.loss_parameters)
+        self.flops = Flops.of(opening.skeleton_of(job), with_head=self.needs.logps)
+        is_writer = self.world.is_main and not job.config.debug
+        self.checkpoint_writer = (
+            checkpoints.Writer(job, self.policy, self.loss, len(self.batches)) if is_writer else None
+        )
+        if job.checkpoint:
+            self.training_state().load(job.checkpoint)
+            if self.world.is_main:  # again, since that was minutes ago. It reads only what has been written to since
+                check_whole(job.checkpoint, unused=("policy.pt",))
+            self.world.say(f"Resuming from {job.checkpoint}")
+
+    def make_batches(self) -> Batches:
+        if not is_online(self.config):
+            return Batches(self.job.data.train, self.config)
+        from leandpo.online.batches import OnlineBatches
+
+        def sample(prompts: list[list[int]], draws: Tensor) -> list[list[Continuation]]:
+            return self.draw_samples(self.policy, prompts, draws, self.config.online.temperature)
+
+        def score(batch: list[Example], train: bool) -> list[np.ndarray]:
+            return self.score_batch(partial(self.reference.score, keep_logits=False), batch, train)
+
+        return OnlineBatches(self.job, self.world, self.loss, self.progress, sample, score, self.save)
+
+    # ---- The models
+
+    def load_policy_and_reference(self) -> None:
+        """The policy starts out as its own reference, so a second model is loaded only where that will not do."""
+        job, config = self.job, self.config
+        precision, reference_precision = Precision.of_policy(config.model), Precision.of_reference(config.model)
+        is_live = config.live_reference or self.needs.vocab_term or moves(config) or not self.batches.known_in_advance
+        starts_as_policy = job.reference == job.policy and reference_precision == precision
+        policy_serves = starts_as_policy and (adapters.has_adapter(config) or not is_live)
+
+        self.reference = Reference()
+        if job.reference and not policy_serves:
+            scorer = self.load(job.reference, reference_precision, trainable=False)
+            self.start_reference(scorer, LiveReference(scorer) if is_live else None)
+            del scorer  # once it is cached, it makes room for the policy
+        self.policy = self.load(job.policy, precision, trainable=True)
+        if config.check_precision and not job.checkpoint:
+            check_precision(self.policy, job.data.train, self.world)
+        self.weights = {name: weight for name, weight in self.policy.model.named_parameters() if weight.requires_grad}
+        self.world.say(opening.describe_parameters(config, self.policy.model, self.loss))
+        if policy_serves:
+            live = adapters.StartAdapters(self.policy, self.weights.values()) if is_live else None
+            self.start_reference(self.policy, live)
+        if moves(config):
+            self.reference = MovingReference(self.reference, self.weights, config, lambda: self.progress.updates)
+
+    def load(self, source: Source, precision: Precision, trainable: bool) -> Scorer:
+        gc.collect()  # frees the model before it, if that was only needed to fill a cache
+        job, sizes = self.job, (len(self.job.tokenizer), self.job.max_length)
+        scorer = load_scorer(
+            source, precision, self.config, *sizes, self.world, self.shard, trainable, job.trains_new_tokens
+        )
+        if self.loss.is_policy_gradient and is_online(self.config):
+            scorer.temperature = self.config.online.temperature
+        self.pads_rows |= not scorer.packed
+        return scorer
+
+    def load_frozen(self, kind: str, source: Source) -> Reference:
+        scorer = self.load(source, Precision.of_reference(self.config.model), trainable=False)
+        if not self.batches.known_in_advance:
+            return LiveReference(scorer)
+        return CachedReference(self.fill_cache(kind, source, scorer).read, self.world.loss_device)
+
+    def start_reference(self, scorer: Scorer, live: Reference | None) -> None:
+        self.reference = live or CachedReference(self.cache_reference(scorer).read, self.world.loss_device)
+        if not self.job.checkpoint:
+            self.log_samples("reference_samples", scorer)
+
+    def cache_reference(self, scorer: Scorer) -> ReferenceCache:
+        return self.fill_cache("reference", self.job.reference, scorer)
+
+    def fill_cache(self, kind: str, source: Source | None, scorer: Scorer) -> ReferenceCache:
+        folder = reference_cache.folder_for(self.job, kind, source, scorer, self.rounds_weights(), type(self))
+        score, rounding = partial(self.score_batch, scorer), reference_cache.rounding_of(scorer)
+        with self.kept_whole(scorer):
+            return reference_cache.fill(folder, self.eval_batches(), self.batches, score, rounding, kind.capitalize())
+
+    def score_batch(self, scorer: Callable[..., Any], batch: list[Example], train: bool) -> list[np.ndarray]:
+        """Each example's log-probabilities under a frozen model. Every worker scores its share, and gets them all."""
+        scored = [(micro_batch, scorer(micro_batch.examples)[0]) for micro_batch in self.deal(batch, train)]
+        own = ((each, packing.by_example(logps.cpu(), each.examples)) for each, logps in scored)
+        of_batch = gather_by_example((each, [part.numpy() for part in parts]) for each, parts in own)
+        if not all(np.isfinite(logps).all() for logps in of_batch):
+            raise UserError("the reference's log-probabilities are not finite: check its weights and its precision")
+        return of_batch
+
+    # ---- The loop
 
     def train(self) -> None:
-        with supervising(self) as supervisor:
-            for batch in self.batches.starting_at(self.progress.updates):
-                must_stop = self.update(batch, supervisor.caught_signals)
-                supervisor.save_and_evaluate_if_due(batch, must_stop)
+        config, progress = self.config, self.progress
+        self.restore_extra_state()
+        if progress.evaluation_due or (progress.updates == 0 and (config.do_first_eval or not self.batches)):
+            self.evaluate()
+        n_left = len(self.batches) - progress.updates  # counted here: a fork's `update` may take no step, or several
+        total, is_quiet = self.batches.schedule.n_examples, not (self.world.is_main and self.batches)
+        bar = progress_of("Training", "example", total=total, initial=progress.examples, disable=is_quiet)
+        with bar, catching_stop_signals() as caught:
+            for batch in self.batches.starting_at(progress.updates):
+                if (n_left := n_left - 1) < 0:
+                    break
+                # Asked again, as a fork's `update` may not pass the signals on.
+                must_stop = self.update(batch, caught) or largest(len(caught))[0] > 0
+                bar.update(len(batch))
+                progress.evaluation_due = progress.examples % config.eval_every < len(batch) or n_left == 0
+                if progress.evaluation_due or must_stop:
+                    self.save()  # first, so that an evaluation that runs out of memory loses nothing
+                if must_stop:
+                    self.log.close()
+                    sys.exit(128 + (caught[0] if caught else signal.SIGTERM))
+                if progress.evaluation_due:
+                    self.evaluate()
+        if n_left:
+            self.save()
+            raise UserError(f"the run's Batches gives {'more' if n_left < 0 else 'fewer'} batches than its len says")
+        self.finish()
 
     def update(self, batch: list[Example], caught_signals: Sequence[int] = ()) -> bool:
         """One optimiser step on a global batch. Returns whether the run was asked to stop."""
-        started = self.start_update()
-        means = MetricMeans("train")
+        self.reseed()
+        if self.batches.started is None:
+            devices.restart_peak_memory(self.world.device)
+        started, means = self.batches.started or time.perf_counter(), MetricMeans("train")
         for micro_batch, columns in self.micro_batches(batch, train=True):
             losses, metrics = self.get_batch_metrics(micro_batch.examples, columns)
             # Every example weighs the same, whichever worker or micro-batch has it, and in a short last batch too.
             share = 0.0 if micro_batch.is_filler else 1 / self.batches.schedule.full_batch_size
             self.add_gradients(share * losses.sum())
             means.add(metrics, micro_batch.is_filler)
-        zero_missing_gradients(self.weights.values())
         self.sum_gradients()
-        self.loss_optimizer.sum_gradients()
 
         # The update's one wait for the device comes before the step, so that a broken one is never applied.
         record = means.read(grad_norm=self.clip_gradient())
         self.check_finite(record, "loss/train", "grad_norm")
-        record["lr"] = learning_rate(self.config, self.progress.updates, len(self.batches))
-        for group in self.optimizer.param_groups:
-            group["lr"] = record["lr"]
+        record["lr"] = set_learning_rates(self.optimizer, self.config, self.progress.updates, len(self.batches))
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self.loss_optimizer.step(self.progress.updates, len(self.batches))
         self.reference.after_update(self.policy)
-        return self.end_update(batch, record, started, caught_signals)
+        self.progress.updates += 1
+        self.progress.examples += len(batch)
+        self.log_update(batch, record, seconds=time.perf_counter() - started)
+        return largest(len(caught_signals))[0] > 0
+
+    def reseed(self) -> None:
+        """From the seed and the update alone: workers agree, and a resumed run draws what an unbroken one would."""
+        torch.manual_seed(int(np.random.SeedSequence([self.config.seed, self.progress.updates]).generate_state(1)[0]))
 
     def micro_batches(self, batch: list[Example], train: bool) -> Iterator[tuple[MicroBatch, Columns]]:
         """This worker's share of a global batch, with the loss's columns. `train` also switches dropout on for it."""
         if not (batch := [example for example in batch if example.responses]):  # online, some may have nothing to teach
             return
         if self.needs.random:
-            from leandpo.random_columns import with_random_columns
-
             batch = with_random_columns(batch, self.config.seed, self.progress.updates if train else None)
         micro_batches = self.deal(batch, train)
         self.loss.train(train)
@@ -97,9 +240,8 @@ class BasicTrainer(TrainerBase):
 
     def deal(self, batch: list[Example], train: bool) -> list[MicroBatch]:
         """Shard the batch over the data-parallel workers, and this worker's shard into micro-batches."""
-        n_micro_batches = self.config.gradient_accumulation_steps if train else 1
-        max_tokens = self.config.get("micro_batch_tokens")
-        return split_batch(batch, self.world.dp_rank, self.world.dp_size, n_micro_batches, max_tokens, self.pads_rows)
+        n_rounds, max_tokens = self.config.gradient_accumulation_steps if train else 1, self.config.micro_batch_tokens
+        return split_batch(batch, self.world.dp_rank, self.world.dp_size, n_rounds, max_tokens, self.pads_rows)
 
     @torch.no_grad()
     def columns_for_loss(self, batch: list[Example], micro_batches: list[MicroBatch]) -> Columns:
@@ -108,7 +250,8 @@ class BasicTrainer(TrainerBase):
         for name in batch[0].columns:
             columns[name] = to_device([example.columns[name] for example in batch], device, torch.float32)
         if batch_columns := self.needs.batch_columns:
-            columns |= batch_columns(*self.score_whole_batch(micro_batches), columns)
+            scored = ((each, self.concatenated_forward(each.examples)) for each in micro_batches)
+            columns |= batch_columns(*gather_responses(scored, device), columns)
         return columns
 
     def get_batch_metrics(self, examples: list[Example], columns: Columns) -> tuple[Tensor, Columns]:
@@ -121,14 +264,15 @@ class BasicTrainer(TrainerBase):
         needs, device = self.needs, self.world.loss_device
         if needs.data != "list" and {len(example.responses) for example in examples} not in ({1}, {2}):
             raise UserError("only a ListLoss takes more than two responses, or examples that differ in their number")
-        flat = token_data(examples, device)  # whatever is in here is [n, ...], over all response tokens
-        flat["reference_logps"], reference_logits = self.score_with_reference(examples, bool(needs.vocab_term))
-        flat["frozen_logps"] = self.score_with_frozen_models(examples)
+        flat = packing.token_data(examples, device)  # whatever is in here is [n, ...], over all response tokens
+        with torch.no_grad():
+            flat["reference_logps"], reference_logits = self.score_with_reference(examples, bool(needs.vocab_term))
+            flat["frozen_logps"] = {name: model.score(examples, False)[0] for name, model in self.frozen_models.items()}
         if needs.hidden:
             flat |= self.policy.with_hidden_states(examples, needs.vocab_term, reference_logits, needs.logps)
         else:
             flat["logps"], flat["vocab_term"] = self.policy(examples, needs.vocab_term, reference_logits)
-        responses = Responses(**flat).map(arrangement(examples, device))  # [responses per example, B, T]
+        responses = Responses(**flat).map(packing.arrangement(examples, device))  # [responses per example, B, T]
         if needs.data == "list":
             from leandpo.lists import as_lists
 
@@ -136,59 +280,194 @@ class BasicTrainer(TrainerBase):
         # Where an example has one response, as in SFT, the first is also the last.
         return responses.map(itemgetter(0)), responses.map(itemgetter(-1))
 
-    @torch.no_grad()
     def score_with_reference(self, examples: list[Example], keep_logits: bool) -> ReferenceScores:
         if all(example.reference_logps for example in examples) and not keep_logits:
             known = [logp for example in examples for logps in example.reference_logps or [] for logp in logps]
             return to_device(known, self.world.loss_device, torch.float32), None
         return self.reference.score(examples, keep_logits)
 
-    @torch.no_grad()
-    def score_with_frozen_models(self, examples: list[Example]) -> dict[str, Tensor | None]:
-        return {name: model.score(examples, keep_logits=False)[0] for name, model in self.frozen_models.items()}
-
     def add_gradients(self, loss: Tensor) -> None:
         loss.backward()
 
     def sum_gradients(self) -> None:
-        if self.world.dp_size > 1:
-            gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-            transfers = [dist.all_reduce(gradient, async_op=True) for gradient in gradients]
-            for transfer in transfers:
+        gradients = gradients_of(self.weights.values())
+        if self.world.dp_size > 1 and not isinstance(self.policy, FSDPModule):  # which sums in the backward pass
+            for transfer in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
                 transfer.wait()
+        # Workers that split layers or rows have the same examples. Their mean keeps their copies from drifting.
+        for gradient in gradients_of(self.loss_parameters):
+            dist.all_reduce(gradient.div_(self.world.tp_size * self.world.cp_size))
 
     @torch.no_grad()
     def clip_gradient(self) -> Tensor:
         """Returns the global norm before clipping."""
-        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-        norm = self.loss_optimizer.added_to_norm(global_norm(gradients))
+        gradients, of_loss = gradients_of(self.weights.values()), gradients_of(self.loss_parameters)
+        norm = global_norm(gradients)
+        norm = torch.hypot(norm, global_norm(of_loss).to(norm.device)) if of_loss else norm
         if self.config.max_grad_norm is not None:
             scale = (self.config.max_grad_norm / (norm + 1e-6)).clamp(max=1)
             torch._foreach_mul_([local(gradient) for gradient in gradients], scale)
-            self.loss_optimizer.scale_gradients(scale)
+            for gradient in of_loss:
+                gradient.mul_(to_device(scale, gradient.device, torch.float32))
         return to_device(norm, self.world.loss_device, torch.float32)
+
+    def check_finite(self, record: dict[str, float], *names: str) -> None:
+        # There is no loss where all online samples tie.
+        if name := next((name for name in names if not math.isfinite(record.get(name, 0))), None):
+            latest = checkpoints.step_folder(self.job.run_dir, self.progress)
+            kept = f"{latest} holds those weights, so do not use it" if latest.exists() else "They were not saved"
+            advice = "Start again in a new local_run_dir, with a lower lr or in float32"
+            raise UserError(f"{name} is not finite after {self.progress.updates} updates. {kept}. {advice}")
+
+    def log_update(self, batch: list[Example], record: dict[str, float], seconds: float) -> None:
+        digest = hash(tuple(map(n_tokens, batch))) % 2**50
+        peak_memory, highest, minus_lowest = largest(devices.peak_memory(self.world.device), digest, -digest)
+        if highest != -minus_lowest:
+            raise UserError("the workers got different batches: let your Batches depend only on the epoch and the seed")
+        record |= self.batches.metrics
+        record["examples_per_second"] = len(batch) / seconds
+        record["tokens_per_second"] = sum(map(n_tokens, batch)) / seconds
+        if self.flops:
+            # The backward pass costs two forward passes, or one where the base's weights need no gradient.
+            passes = (2 if self.policy.peft_model else 3) + self.reference.forward_passes
+            record["tflops_per_second"] = passes * self.flops.forward(batch) / seconds / 1e12
+            if peak := peak_rate(self.world.device, self.policy.compute_dtype):
+                record["mfu"] = 1e12 * record["tflops_per_second"] / (peak * dist.get_world_size())
+        record |= {"peak_memory_gb": peak_memory / 1e9, **self.counters()}
+        self.observe_update(batch, record)
+        self.log.metrics(record, always_show=self.progress.updates in (1, len(self.batches)))
+
+    def counters(self) -> dict[str, float]:
+        return {"counters/examples": self.progress.examples, "counters/updates": self.progress.updates}
+
+    def observe_update(self, batch: list[Example], metrics: dict[str, float]) -> None:
+        """After each step, with the metrics about to be logged. All but the timings are alike on every worker."""
+
+    # ---- Evaluation
 
     @torch.no_grad()
     def evaluate(self) -> None:
         if not self.job.data.eval:
             return
         self.reseed()
-        means, values = MetricMeans("eval"), ByExample()
-        for number, batch in enumerate(self.eval_batches()):
+        means, rows = MetricMeans("eval"), []
+        for batch in self.eval_batches():
+            scored = []
             for micro_batch, columns in self.micro_batches(batch, train=False):
                 _, metrics = self.get_batch_metrics(micro_batch.examples, columns)
                 means.add(metrics, micro_batch.is_filler)
-                values.add(number, micro_batch, metrics)
-        values.save(self.job.run_dir, self.progress.examples)
-        self.end_evaluation(means.read())
+                scored.append((micro_batch, metrics))
+            rows += by_example(scored)
+        self.eval_metrics = {**means.read(), **self.batches.metrics}
+        self.check_finite(self.eval_metrics, "loss/eval")
+        self.log.by_example(self.progress.examples, rows)
+        self.log.metrics(self.eval_metrics | self.counters(), always_show=True)
+        self.log_samples("policy_samples", self.policy)
+
+    def eval_batches(self) -> list[list[Example]]:
+        return in_batches(self.batches.held_out(self.job.data.eval), self.config.eval_batch_size)
+
+    def log_samples(self, table: str, scorer: Scorer) -> None:
+        prompts = [example.prompt for example in self.job.data.eval[: self.config.n_eval_model_samples]]
+        if self.config.sample_during_eval and prompts and not self.needs.classifier:
+            texts = [str(self.job.tokenizer.decode(prompt)) for prompt in prompts]
+            self.log.samples(table, self.progress.examples, texts, self.get_batch_samples(scorer, prompts))
+
+    @torch.no_grad()
+    def get_batch_samples(self, scorer: Scorer, prompts: list[list[int]]) -> list[str]:
+        self.reseed()
+        samples, n_new = [], sample_length(self.job.data.longest_response, self.job.max_length)
+        for batch in in_batches(prompts, self.config.eval_batch_size):
+            with blaming_the_model("set sample_during_eval=false, as this model's generate method fails"):
+                samples += self.draw_samples(scorer, batch, torch.rand(len(batch), 1, n_new, dtype=torch.float64))
+        return [str(self.job.tokenizer.decode(each.tokens, skip_special_tokens=True)) for (each,) in samples]
+
+    def draw_samples(
+        self, scorer: Scorer, prompts: list[list[int]], draws: Tensor, temperature: float = 1.0
+    ) -> list[list[Continuation]]:
+        """Each prompt's samples, from `draws` of [prompts, samples, most new tokens]. All workers get them all."""
+        limits = self.job.max_length, self.config.sampling_tokens
+        return sample_together(
+            scorer, self.world, self.job.tokenizer, prompts, draws, temperature, *limits, self.kept_whole
+        )
+
+    # ---- Checkpoints
+
+    def training_state(self) -> State:
+        moved = self.reference.moved_weights if isinstance(self.reference, MovingReference) else {}
+        return State(self.weights, self.loss, self.optimizer, moved, self.job.policy.trust_remote_code)
+
+    def save(self) -> None:
+        folder = checkpoints.step_folder(self.job.run_dir, self.progress)
+        if self.config.debug or gather(folder.exists())[0]:
+            return
+        if not all(gather(all(local(weight).isfinite().all() for weight in self.weights.values()))):
+            self.check_finite({"a weight": math.nan}, "a weight")
+        self.progress.log_sizes = self.log.sizes()
+        with checkpoints.writing(folder) as unfinished:
+            weights = self.gather_state_dict()
+            if self.checkpoint_writer:
+                self.checkpoint_writer.write(unfinished, self.progress, weights)
+            # A fork that gathers something else, such as smaller or averaged weights, must not resume from that.
+            is_plain = type(self).gather_state_dict is BasicTrainer.gather_state_dict
+            self.training_state().save(unfinished, weights if is_plain else {})
+            if (extra := self.get_extra_state()) is not NotImplemented:
+                save_extra(unfinished, extra, self.world)
+        if self.checkpoint_writer and self.progress.updates < len(self.batches):
+            tqdm.write(f"Saved {folder}")
+            self.checkpoint_writer.keep_newest()
+
+    def finish(self) -> None:
+        self.log.close()
+        if self.batches and not self.config.debug:
+            weights = {} if self.policy.peft_model else self.gather_state_dict()
+            if self.checkpoint_writer:
+                print(f"Saved {self.checkpoint_writer.finish(self.progress, weights, self.eval_metrics)}")
 
     @torch.no_grad()
     def gather_state_dict(self) -> dict[str, Tensor]:
         """The model's weights, or just those that an adapter run trains, on the first worker's CPU, one at a time."""
-        named = self.weights if self.peft_model else self.policy.model.state_dict(keep_vars=True)
+        named = self.weights if self.policy.peft_model else self.policy.model.state_dict(keep_vars=True)
         # Tied weights stay one tensor, and an offloaded shard is gathered on the device.
         whole: Any = {weight: on_first_host(weight.to(self.world.device)) for weight in dict.fromkeys(named.values())}
         return {name: whole[weight] for name, weight in named.items() if self.world.is_main}
+
+    def get_extra_state(self) -> Any:
+        """A fork's own: tensors, numbers and text, in lists and dicts. Every worker is asked at every save."""
+        return NotImplemented  # None is a state like any other
+
+    def set_extra_state(self, state: Any) -> None:
+        """Called with what `get_extra_state` returned, as a resumed run's `train` begins."""
+
+    def restore_extra_state(self) -> None:
+        """Not in `__init__`, since a subclass makes its state after that."""
+        if (fresh := self.get_extra_state()) is NotImplemented:
+            return
+        if type(self).set_extra_state is BasicTrainer.set_extra_state:
+            raise UserError(f"{type(self).__name__} defines get_extra_state, so to resume it needs set_extra_state")
+        if self.job.checkpoint:
+            self.set_extra_state(load_extra(self.job.checkpoint, fresh))
+
+    # ---- What the sharded trainers change
+
+    @classmethod
+    def check(cls, config: DictConfig, model: PreTrainedModel, n_workers: int) -> None:
+        """Refuse what cannot work, given the model's skeleton."""
+
+    @classmethod
+    def tp_size(cls, config: DictConfig, n_workers: int) -> int:
+        return 1
+
+    def shard(self, scorer: Scorer, unit: nn.Module, modules: list[nn.Module]) -> None:
+        """Called on each block as it arrives, and last on the scorer, with the modules that are in no block."""
+
+    def rounds_weights(self) -> bool:
+        """Whether mixed precision rounds every weight, or like autocast only those of matrix products."""
+        return False
+
+    def kept_whole(self, scorer: Scorer, cached_tokens: int = 0) -> AbstractContextManager:
+        """Around many forward passes in a row, for which a sharded model is best gathered once."""
+        return nullcontext()
 
 
 class FSDPTrainer(BasicTrainer):
@@ -226,9 +505,6 @@ class FSDPTrainer(BasicTrainer):
         with fsdp.adding_on_the_host(offloaded):
             loss.backward()
 
-    def sum_gradients(self) -> None:
-        """FSDP has done it during the backward pass."""
-
 
 class TensorParallelTrainer(FSDPTrainer):
     """Groups of `tp_size` workers split each layer and share a batch. The groups are FSDP-sharded among themselves."""
@@ -258,5 +534,6 @@ class TensorParallelTrainer(FSDPTrainer):
     def sum_gradients(self) -> None:
         from leandpo.model.tensor_parallel import check_gradients
 
+        super().sum_gradients()
         if unchecked := {name: weight for name, weight in self.weights.items() if name not in self._checked}:
             self._checked |= check_gradients(unchecked, self.world)

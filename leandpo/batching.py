@@ -5,15 +5,19 @@ The examples of an update depend on the seed alone. The number of workers only d
 
 import heapq
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 from omegaconf import DictConfig
 
 from leandpo.errors import UserError
 from leandpo.examples import Example
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Schedule:
     def of(cls, config: DictConfig, epoch_size: int) -> "Schedule":
         limits = [config.n_examples, None if config.n_epochs is None else config.n_epochs * epoch_size]
         n_examples = min(limit for limit in limits if limit is not None)
-        return cls(epoch_size, n_examples, config.batch_size, config.seed, config.get("shuffle", True))
+        return cls(epoch_size, n_examples, config.batch_size, config.seed, config.shuffle)
 
     @property
     def full_batch_size(self) -> int:
@@ -56,9 +60,7 @@ class Schedule:
                 raise UserError(
                     f"an epoch's order needs {self.epoch_size} indices, which may repeat: not {len(indices)}"
                 )
-            indices = indices[: self.n_examples - done]
-            for start in range(0, len(indices), self.batch_size):
-                yield indices[start : start + self.batch_size]
+            yield from in_batches(indices[: self.n_examples - done], self.batch_size)
 
 
 class Batches:
@@ -89,8 +91,28 @@ class Batches:
         return list(examples)
 
 
+def in_batches(items: list[T], size: int) -> list[list[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
 def is_online(config: DictConfig) -> bool:
-    return config.get("online", {}).get("n_samples") is not None
+    return config.online.n_samples is not None
+
+
+def with_random_columns(batch: Sequence[Example], seed: int, update: int | None) -> list[Example]:
+    """For a loss, a number for each example and token, uniform in [0, 1), whichever worker or micro-batch has it.
+
+    In training they are new at each update and each place in the global batch. In an evaluation, where `update` is
+    None, they go by the example's tokens, so that evaluations can be compared whatever their batch size.
+    """
+    examples = []
+    for place, example in enumerate(batch):
+        key = [zlib.crc32(repr([example.prompt, example.responses]).encode())] if update is None else [update, place]
+        generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+        columns = example.columns | {"random": float(generator.random(dtype=np.float32))}
+        per_token = [generator.random(len(response), dtype=np.float32).tolist() for response in example.responses]
+        examples.append(replace(example, columns=columns, token_columns=example.token_columns | {"random": per_token}))
+    return examples
 
 
 @dataclass(frozen=True)

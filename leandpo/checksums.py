@@ -16,7 +16,8 @@ from leandpo.files import atomically, read_json
 FILE = "checksums.json"
 PIECE, BUFFER = 2**24, 2**18  # bytes. Stored checksums depend on the first
 known: dict[tuple, str] = {}  # so that a file is read again only once it has been written to
-_mapped: dict[Path, str] = {}
+# Of the caches' files that are memory-mapped, where damage would reach a run long after they were checked.
+watched: dict[Path, str] = {}
 
 
 def hash_of(file: Path) -> str:
@@ -71,7 +72,7 @@ def write(folder: Path, checksums: dict[str, str]) -> None:
 
 
 def read(folder: Path) -> dict[str, str]:
-    """Empty for a folder that another tool or an earlier release wrote."""
+    """Empty for a folder that has none."""
     return read_json(folder / FILE) if (folder / FILE).exists() else {}
 
 
@@ -98,15 +99,11 @@ def _may_be_edited(file: Path) -> bool:
 
 def watch(file: Path, checksum: str) -> None:
     """For a cache's file that is memory-mapped, where damage would reach a run long after it was checked."""
-    _mapped[file] = checksum
+    watched[file] = checksum
 
 
 def check_watched() -> None:
-    for file, checksum in _mapped.items():
+    for file, checksum in watched.items():
         with suppress(FileNotFoundError):  # a deleted file stays mapped
             if hash_of(file) != checksum:
                 raise UserError(f"{file} was damaged while this run used it. Repeat the command, which rebuilds it")
-
-
-def stop_watching() -> None:
-    _mapped.clear()

@@ -3,7 +3,6 @@
 import ast
 import functools
 import hashlib
-import importlib
 import inspect
 import sys
 import sysconfig
@@ -12,80 +11,63 @@ from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
 
-FORWARD_PASS = ("leandpo.logprobs", "leandpo.packing", "leandpo.attention", "leandpo.long_attention", "leandpo.head")
+from leandpo.files import PACKAGE, ROOT
+
+FORWARD_PASS = [PACKAGE / f"{name}.py" for name in ("logprobs", "packing", "attention", "head")]
+SAMPLER = [PACKAGE / f"{name}.py" for name in ("sampling", "kv_cache")]
+LOOP = [ROOT / "trainers.py", *(PACKAGE / f"{name}.py" for name in ("batching", "optimizers", "reference"))]
 # Of the forward pass and of the sampler. Put in new ones after a change that moves no number beyond rounding.
-RELEASED = ("26e373e666c9eabf", "32eb13f64b46824b")
+RELEASED = ("9d461cc9290584f2", "d634ed360434c1f7")
 # A run resumes only under the code that began it. Raise this after a refactoring, which then counts as no edit.
-RELEASE = "3"
-STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+RELEASE = "4"
 DEFINITIONS = (ast.ClassDef, ast.FunctionDef)
 
 
-def edits() -> list[str]:
-    identities = of_forward_pass(), of_modules(map(importlib.import_module, ("leandpo.sampling", "leandpo.kv_cache")))
-    return list(filter(unless_released, identities))
-
-
-def of_forward_pass() -> str:
-    return of_modules(map(importlib.import_module, FORWARD_PASS))
-
-
-def unless_released(identity: str) -> str | None:
+def edits(parts: Iterable[list[Path]] = (FORWARD_PASS, SAMPLER)) -> list[str]:
     """For a cache's key, which then stays the same through every release that keeps the numbers."""
-    return None if identity in RELEASED else identity
+    return [identity for identity in map(of_files, parts) if identity not in RELEASED]
 
 
-def of_modules(modules: Iterable[ModuleType]) -> str:
-    return _digest(_text(_tree(module)) for module in modules)
-
-
-def of_class(kind: type, without: tuple[str, ...] = ()) -> str:
-    """Of the class and whatever it names outside libraries, so another class in the same file changes nothing."""
-    return _digest(code for codes in reach(kind, without).values() for code in codes)
+def of_files(files: Iterable[Path]) -> str:
+    return digest(_text(_parse(file.read_text(encoding="utf-8"))) for file in files)
 
 
 def of_name(module: ModuleType, name: str) -> str:
-    """The same for whatever a module has under a name, such as a function."""
-    reached = _reach_from([(module, name)], module.__name__.partition(".")[0])
-    return _digest(code for codes in reached.values() for code in codes)
+    return digest(text for _, text in statements_behind(module, name))
 
 
-def statements_in(source: str) -> set[str]:
-    """In the form in which `reach` gives them."""
-    return set(map(_text, _parse(source).body))
+def digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(sorted(parts)).encode()).hexdigest()[:16]
 
 
-def reach(kind: type, without: tuple[str, ...] = ()) -> dict[tuple[ModuleType, str], list[str]]:
-    """The top-level statements behind each (module, name) that a class leads to, `without` some packages."""
-    bases = [(sys.modules.get(base.__module__), base.__qualname__.partition(".")[0]) for base in kind.__mro__]
-    return _reach_from(bases, kind.__module__.partition(".")[0], without)
+def statements_in(source: str) -> list[str]:
+    return list(map(_text, _parse(source).body))
 
 
-def _reach_from(
-    waiting: list[tuple[ModuleType | None, str]], home: str, without: tuple[str, ...] = ()
-) -> dict[tuple[ModuleType, str], list[str]]:
-    found: dict[tuple[ModuleType, str], list[str]] = {}
+def statements_behind(home: ModuleType, name: str, without: tuple[str, ...] = ()) -> list[tuple[ModuleType, str]]:
+    """The top-level statements that a name leads to, outside libraries and the packages in `without`.
+
+    So another class in the same file changes nothing. The name "*" stands for a whole module.
+    """
+    found, seen = [], set()
+    waiting: list[tuple[ModuleType | None, str]] = [(home, name)]
     while waiting:
         module, name = waiting.pop()
-        if module is None or (module, name) in found:
+        if module is None or (module, name) in seen or module.__name__.partition(".")[0] in without:
             continue
-        package = module.__name__.partition(".")[0]
-        if package in without or (is_library(module) and package not in (home, "leandpo")):
+        seen.add((module, name))
+        if module is not home and is_library(module) and not module.__name__.startswith("leandpo."):
             continue
-        for star in _tree(module).body:
-            if isinstance(star, ast.ImportFrom) and star.names[0].name == "*":
-                waiting.append((_origin(star, module), name))
-        statements = [statement for statement in _tree(module).body if name in _bound_by(statement)]
-        found[module, name] = [_text(each) for each in statements if not _is_import(each)]
-        for node in (node for statement in statements for node in ast.walk(statement)):
-            if isinstance(node, ast.Name):
-                waiting.append((module, node.id))
-            elif isinstance(node, ast.Attribute) and (owner := _module_named(node.value, module)):
-                waiting.append((owner, node.attr))
-            elif isinstance(node, ast.ImportFrom):
-                origin = _origin(node, module)
-                is_whole = node not in statements  # inside a function, or a condition
-                waiting += [(origin, each.name) for each in node.names if is_whole or name in (each.name, each.asname)]
+        for statement in _tree(module).body:
+            if name != "*" and not {name, "*"} & set(_bound_by(statement)):
+                continue
+            is_import = isinstance(statement, ast.Import | ast.ImportFrom)
+            found += [] if is_import else [(module, _text(statement))]
+            for node in ast.walk(statement):
+                if isinstance(node, ast.Name):
+                    waiting.append((module, node.id))
+                elif isinstance(node, ast.Import | ast.ImportFrom):
+                    waiting += _imported_by(node, module, name if is_import else "*")
     return found
 
 
@@ -93,21 +75,19 @@ def is_library(module: ModuleType) -> bool:
     file = getattr(module, "__file__", None)
     if not file or {"site-packages", "dist-packages"} & set(Path(file).parts):
         return True
-    return Path(file).is_relative_to(STANDARD_LIBRARY)
+    return Path(file).is_relative_to(sysconfig.get_path("stdlib"))
 
 
-def _origin(statement: ast.ImportFrom, module: ModuleType) -> ModuleType | None:
-    return sys.modules.get(resolve_name("." * statement.level + (statement.module or ""), module.__package__))
-
-
-def _module_named(node: ast.expr, module: ModuleType) -> ModuleType | None:
-    owner = _module_named(node.value, module) if isinstance(node, ast.Attribute) else module
-    value = vars(owner).get(getattr(node, "attr", getattr(node, "id", ""))) if owner else None
-    return value if isinstance(value, ModuleType) else None
-
-
-def _is_import(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Import | ast.ImportFrom)
+def _imported_by(node: ast.Import | ast.ImportFrom, module: ModuleType, wanted: str) -> Iterator[tuple]:
+    for alias in node.names:
+        if wanted != "*" and not {wanted, "*"} & set(_bound_by(alias)):
+            continue
+        if isinstance(node, ast.Import):
+            yield sys.modules.get(alias.name), "*"
+        else:
+            origin = resolve_name("." * node.level + (node.module or ""), module.__package__)
+            yield sys.modules.get(f"{origin}.{alias.name}"), "*"
+            yield sys.modules.get(origin), wanted if alias.name == "*" else alias.name
 
 
 def _bound_by(node: ast.AST) -> Iterator[str]:
@@ -115,7 +95,7 @@ def _bound_by(node: ast.AST) -> Iterator[str]:
     if isinstance(node, DEFINITIONS):
         yield node.name
     elif isinstance(node, ast.alias):
-        yield node.asname or node.name
+        yield node.asname or node.name.partition(".")[0]
     elif isinstance(getattr(node, "ctx", None), ast.Store):
         yield from (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
     else:
@@ -150,7 +130,3 @@ def _text(tree: ast.AST) -> str:
         return list(map(plain, part)) if isinstance(part, list) else part
 
     return ascii(plain(tree))
-
-
-def _digest(parts: Iterable[str]) -> str:
-    return hashlib.sha256("\n".join(sorted(parts)).encode()).hexdigest()[:16]

@@ -22,6 +22,11 @@ class UserError(Exception):
         return "\n".join(map(printable, super().__str__().split("\n")))
 
 
+def refuse_if(condition: object, message: str) -> None:
+    if condition:
+        raise UserError(message)
+
+
 def whole_number(key: str, value: Any, minimum: int) -> int:
     if type(value) is not int or value < minimum:
         raise UserError(f"{key} must be a whole number from {minimum} up, not {value!r}")

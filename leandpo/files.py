@@ -64,7 +64,7 @@ def is_failed_write(error: BaseException) -> bool:
 
 @contextmanager
 def atomically(path: Path, unfinished: Path | None = None) -> Iterator[Path]:
-    """Yields a place to write, which then becomes `path`. Under a lock, name it, so that kills do not leave many."""
+    """Yields a place to write, which then becomes `path`. If it is large, name it, so that kills do not leave many."""
     unfinished = unfinished or path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with writing_to(path):
@@ -124,3 +124,12 @@ def _calls_a_resolver(tree: Any) -> bool:
     if isinstance(tree, dict | list):
         return any(map(_calls_a_resolver, tree.values() if isinstance(tree, dict) else tree))
     return bool(re.search(r"(?<!\\)(\\\\)*\$\{[^}]*:", str(tree)))  # an odd number of backslashes makes it text
+
+
+def sound_lines(log: Path, size: int | None = None) -> bytes:
+    """The whole records among the first bytes of a JSONL file that we wrote."""
+    text = log.read_bytes()[:size] if log.exists() else b""
+    sound = b"".join(line for line in text.splitlines(keepends=True) if line.endswith(b"}\n") and b"\0" not in line)
+    if len(sound) < (len(text) if size is None else size):
+        print(f"WARNING: {log} was damaged, and has lost lines.")
+    return sound

@@ -9,8 +9,7 @@ from torch import Tensor
 from leandpo.devices import to_device
 from leandpo.errors import UserError
 from leandpo.examples import Example
-from leandpo.loss_api import Columns, Loss, Responses
-from leandpo.loss_metrics import accuracies
+from leandpo.loss_api import Columns, Loss, Responses, accuracies
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,19 +3,23 @@
 Shapes: B examples, T response tokens (padded), V vocabulary entries. docs/add-a-loss.md has worked examples.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any, Self, get_args
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
+from leandpo.batching import MicroBatch
 from leandpo.errors import UserError
 from leandpo.examples import DataKind
 from leandpo.head import VocabTerm
-from leandpo.loss_metrics import standard_metrics
+from leandpo.parallel import gather_by_example
 
 Columns = dict[str, Tensor]  # one number per example, [B], by name
+TIE = 1e-5  # a smaller margin is float32 rounding between the policy and a cached reference
 
 
 class ByName(dict[str, Tensor]):
@@ -166,5 +170,60 @@ class Needs:
         self.hidden, self.random, self.classifier = loss.needs_hidden, loss.needs_random, loss.trains_classifier
         self.vocab_term: VocabTerm | None = vocab_term  # if there is one, the reference has to run live
         self.batch_columns: Callable[..., Columns] | None = getattr(loss, "batch_columns", None)
-        # Whether the LM head has to run. A subclass of the reward model may read what it gives.
-        self.logps = type(loss).__module__ != "leandpo.reward_model" or loss.sft_weight > 0
+        self.own_samples = loss.is_policy_gradient
+        # Whether the LM head has to run. That is not inherited, since a subclass may read what it gives.
+        self.logps = vars(type(loss)).get("needs_logps", True) or loss.sft_weight > 0
+
+
+def accuracies(margins: Tensor) -> Tensor:
+    return torch.where(margins.abs() < TIE, 0.5, (margins > 0).float())
+
+
+@torch.no_grad()
+def standard_metrics(
+    data: DataKind, output: LossOutput, chosen: Responses, rejected: Responses, columns: Columns
+) -> Columns:
+    unpaired = data == "unpaired"
+
+    def by_side(name: str, of_chosen: Tensor, of_rejected: Tensor) -> Columns:
+        if unpaired:  # a desirable completion counts as chosen, an undesirable one as rejected
+            of_chosen = of_chosen.where(columns["label"] == 1, torch.nan)
+            of_rejected = of_rejected.where(columns["label"] == 0, torch.nan)
+        return {f"{name}/chosen": of_chosen, f"{name}/rejected": of_rejected}
+
+    metrics: dict[str, Tensor] = {}
+    if output.chosen_rewards is not None and output.rejected_rewards is not None:
+        metrics |= by_side("rewards", output.chosen_rewards, output.rejected_rewards)
+        if unpaired:  # with no partner to beat, a reward is right when its sign is the label's
+            margins = torch.where(columns["label"] == 1, output.chosen_rewards, -output.rejected_rewards)
+        else:
+            margins = output.chosen_rewards - output.rejected_rewards
+        metrics["rewards/accuracies"] = accuracies(margins)
+        metrics["rewards/margins"] = margins
+    if data == "chosen":
+        return metrics | {"logps/chosen": chosen.sum_logps}
+    return metrics | by_side("logps", chosen.sum_logps, (chosen if unpaired else rejected).sum_logps)
+
+
+def gather_responses(scored: Iterable[tuple[MicroBatch, Sequence[Responses]]], device: torch.device) -> list[Responses]:
+    """For `batch_columns`: the chosen and rejected responses, or the lists, of all workers, in the batch's order."""
+    own = []
+    for micro_batch, sides in scored:
+        on_host = [side.map(Tensor.cpu) for side in sides]
+        # Copied, since a view would be sent with all that it is a view of.
+        rows = range(len(micro_batch.examples))
+        own.append((micro_batch, [[side.map(itemgetter(row)).map(Tensor.clone) for side in on_host] for row in rows]))
+    return [_stack(rows).map(lambda values: values.to(device)) for rows in zip(*gather_by_example(own), strict=True)]
+
+
+def _stack(rows: Sequence[Any]) -> Any:
+    """With zeros wherever one is shorter: in its tokens, or in a list's responses."""
+    first = rows[0]
+    if isinstance(first, Responses):
+        return replace(first, **_stack([vars(row) for row in rows]))
+    if isinstance(first, dict):
+        return {name: None if first[name] is None else _stack([row[name] for row in rows]) for name in first}
+    stacked = first.new_zeros(len(rows), *map(max, zip(*(each.shape for each in rows), strict=True)))
+    for row, tensor in zip(stacked, rows, strict=True):
+        row[tuple(map(slice, tensor.shape))] = tensor
+    return stacked

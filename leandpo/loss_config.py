@@ -17,6 +17,10 @@ from leandpo.architecture import hidden_size
 from leandpo.errors import UserError, did_you_mean, import_target, true_or_false
 from leandpo.loss_api import Loss, Responses
 
+TESTED = """
+    SFT DPO RobustDPO IPO Hinge SLiC Unlikelihood APOZero APODown LengthNormalizedDPO LengthRegularizedDPO SimPO CPO
+    ORPO KTO ListDPO PlackettLuce InfoNCA RRHF RLOO RewardModel
+""".split()  # noqa: SIM905
 DRAWS = (
     "draws its own random numbers in forward, so they depend on which examples share a micro-batch. "
     'Set needs_random = True, and read columns["random"] or token_columns["random"]'
@@ -75,6 +79,8 @@ def watch_first_micro_batch(loss: Loss, device: torch.device) -> None:
 
     It never calls the loss, which may keep state. So a reduction without gradient escapes it: the tests find that too.
     """
+    if type(loss).__name__ in TESTED and type(loss).__module__.startswith("leandpo."):  # it makes the host wait
+        return
     before: list[object] = []
 
     def note_states(*_: Any) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ DECAYS = {
 }
 
 
-def build_optimizer(config: DictConfig, parameters: Iterable[Tensor]) -> Optimizer:
+def build_optimizer(config: DictConfig, parameters: Iterable[Tensor], of_loss: Sequence[Tensor] = ()) -> Optimizer:
     known: dict[str, Any] = {kind.__name__: kind for kind in vars(torch.optim).values() if inspect.isclass(kind)}
     del known["Optimizer"]
     if config.optimizer not in known:
@@ -43,7 +43,8 @@ def build_optimizer(config: DictConfig, parameters: Iterable[Tensor]) -> Optimiz
     for parameter in parameters:
         groups[getattr(parameter, "device_mesh", None), n_elements // GROUP_ELEMENTS].append(parameter)
         n_elements += parameter.numel()
-    return known[config.optimizer]([{"params": group} for group in groups.values()], **options)
+    of_policy = [{"params": group} for group in groups.values()]
+    return known[config.optimizer](of_policy + [{"params": of_loss, "is_loss": True}] * bool(of_loss), **options)
 
 
 def step_on_stand_ins(config: DictConfig, shapes: Iterable[tuple[int, ...]]) -> Optimizer:
@@ -113,10 +114,21 @@ def learning_rate(config: DictConfig, update: int, n_updates: int, peak: float |
     return peak * DECAYS[config.lr_schedule]((update - n_warmup) / max(1, n_updates - n_warmup))
 
 
-def zero_missing_gradients(weights: Iterable[Tensor]) -> None:
-    """Such as an expert's that got no token on this worker. All workers have to sum, and step on, the same weights."""
+def set_learning_rates(optimizer: Optimizer, config: DictConfig, update: int, n_updates: int) -> float:
+    """Returns the policy's."""
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rate(config, update, n_updates, config.loss_lr if group.get("is_loss") else None)
+    return learning_rate(config, update, n_updates)
+
+
+def gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
+    """With zeros for those that have none, such as an expert that got no token: all workers have to sum the same."""
+    gradients = []
     for weight in weights:
         if not weight.requires_grad:  # a fork froze it, and even a zero would let weight decay and momentum move it
             weight.grad = None
-        elif weight.grad is None:
+            continue
+        if weight.grad is None:
             weight.grad = torch.zeros_like(weight)
+        gradients.append(weight.grad)
+    return gradients

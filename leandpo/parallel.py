@@ -1,9 +1,8 @@
 """A worker's place among the others, and the few collectives that the training loop needs."""
 
 import math
-import queue
-import threading
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -46,24 +45,17 @@ class World:
         """Where GPUs cannot reach each other, NCCL does not fail: it hangs until the workers' timeout."""
         if dist.get_world_size() == 1 or not devices.kind_of(self.device).times_out:
             return
-        outcome: queue.Queue[Exception | None] = queue.Queue()
 
         def add_up() -> None:
-            try:
-                with devices.in_this_thread(self.device):
-                    ones = torch.ones(2**18, device=self.device)
-                    dist.all_reduce(ones)
-                    ones[0].item()
-                outcome.put(None)
-            except Exception as error:
-                outcome.put(error)
+            with torch.accelerator.device_index(self.device.index):
+                ones = torch.ones(2**18, device=self.device)
+                dist.all_reduce(ones)
+                ones[0].item()
 
         gather(None)  # by the hosts, so that the clock starts when all are here
-        threading.Thread(target=add_up, daemon=True).start()
         try:
-            if error := outcome.get(timeout=seconds):
-                raise error
-        except queue.Empty:
+            ThreadPoolExecutor(1).submit(add_up).result(seconds)
+        except TimeoutError:
             raise UserError(
                 f"the workers' devices exchanged nothing in {seconds:g} s. Try NCCL_P2P_DISABLE=1 on one machine, or "
                 "NCCL_SOCKET_IFNAME=<interface> on several. NCCL_DEBUG=INFO shows more, and a higher "

@@ -1,24 +1,25 @@
 """The reference, π_ref: whatever gives the log-probabilities that the policy's are compared with."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from torch import Tensor
 
+from leandpo import devices
 from leandpo.devices import to_device
 from leandpo.examples import Example
 from leandpo.head import Logits
 from leandpo.logprobs import Scorer
+from leandpo.parallel import local
 
 # The response tokens' log-probabilities, [n], and the logits behind them if those were asked for.
 ReferenceScores = tuple[Tensor | None, Logits | None]
 
 
 def moves(config: DictConfig) -> bool:
-    """Whether the reference follows the policy, as in model/moving_reference.py."""
-    return OmegaConf.select(config, "reference_update.every", default=None) is not None
+    return config.reference_update.every is not None
 
 
 class Reference:
@@ -33,18 +34,14 @@ class Reference:
         """Where a reference that follows the policy would move."""
 
 
-class Cache(Protocol):
-    def read(self, examples: Sequence[Example]) -> Tensor: ...
-
-
 class CachedReference(Reference):
     """The default: every example was scored once before training, and no second model stays in memory."""
 
-    def __init__(self, cache: Cache, device: torch.device) -> None:
-        self.cache, self.device = cache, device
+    def __init__(self, read: Callable[[Sequence[Example]], Tensor], device: torch.device) -> None:
+        self.read, self.device = read, device
 
     def score(self, examples: Sequence[Example], keep_logits: bool) -> ReferenceScores:
-        return to_device(self.cache.read(examples), self.device, torch.float32), None
+        return to_device(self.read(examples), self.device, torch.float32), None
 
 
 class LiveReference(Reference):
@@ -57,3 +54,30 @@ class LiveReference(Reference):
 
     def score(self, examples: Sequence[Example], keep_logits: bool) -> ReferenceScores:
         return self.scorer(examples, keep_logits=keep_logits)
+
+
+class MovingReference(Reference):
+    """After every so many updates, reference ← (1 − rate)·reference + rate·policy. Each worker moves its own shards."""
+
+    forward_passes = 1
+
+    def __init__(self, live: Any, followed: Mapping[str, Tensor], config: DictConfig, count: Callable[[], int]) -> None:
+        self.live, self.followed, self.count_updates = live, followed, count
+        self.every, self.rate = config.reference_update.every, config.reference_update.rate
+        if isinstance(live, LiveReference):
+            self.moved_weights: dict[str, Tensor] = {name: live.scorer.model.get_parameter(name) for name in followed}
+        else:  # the policy with other adapters
+            self.moved_weights = {name: weight.detach().clone() for name, weight in followed.items()}
+            live.start = list(map(local, self.moved_weights.values()))
+
+    def score(self, examples: Sequence[Example], keep_logits: bool) -> ReferenceScores:
+        return self.live.score(examples, keep_logits)
+
+    @torch.no_grad()
+    def after_update(self, policy: Scorer) -> None:
+        if (self.count_updates() + 1) % self.every:  # this update is not counted yet
+            return
+        for name, weight in self.moved_weights.items():
+            own, target = local(weight), local(self.followed[name])
+            devices.wait_until_copied(own)
+            own.lerp_(target.to(own.dtype), self.rate)

@@ -12,11 +12,11 @@ class RewardModel(Loss):
     """−log σ(r(y+) − r(y−)), where r is linear in one hidden state. Stiennon et al. 2020, arXiv:2009.01325.
 
     That state is the one that transformers' classifiers read: at the last token that is not the pad token.
-    For a loss in this file the LM head does not run (see `Needs`), so its log-probabilities are NaN.
     """
 
     needs_reference = False
     needs_hidden = True
+    needs_logps = False  # so the LM head does not run, and its log-probabilities are NaN
     trains_classifier = True
 
     def set_up_for_model(self, hidden_size: int, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -26,9 +26,8 @@ class RewardModel(Loss):
 
     def reward(self, responses: Responses) -> Tensor:
         assert responses.hidden is not None and responses.hidden_before is not None
-        rewards = torch.cat(
-            [self.score(responses.hidden_before[:, :1]), self.score(responses.hidden)], 1
-        )  # [B, 1+T, 1]
+        of_prompt, of_tokens = self.score(responses.hidden_before[:, :1]), self.score(responses.hidden)
+        rewards = torch.cat([of_prompt, of_tokens], 1)  # [B, 1+T, 1]
         is_text = responses.mask & (responses.tokens != self.pad_token_id)
         last = (is_text * torch.arange(1, rewards.shape[1], device=rewards.device)).amax(1)  # 0 is the prompt's end
         return rewards[..., 0].gather(1, last[:, None])[:, 0]

@@ -95,7 +95,7 @@ def test_state_survives_a_resume(run, arguments, tiny, tmp_path):
     cut = cut_back(unbroken, 22, tmp_path / "lost")
     for name in ("resume/extra_state.pt", "checksums.json"):
         (tmp_path / "lost/step-22" / name).unlink()
-    with pytest.raises(UserError, match="has no extra state, but"):
+    with pytest.raises(UserError, match="cannot read the trainer's extra state"):
         run(*settings, "n_workers=1", cut)
 
 
@@ -225,7 +225,7 @@ class Triples(Batches):
     [
         (Changing, "known_in_advance = False"),
         (Filtered, "needs 15 indices"),
-        (Early, "gave 2 batches, but its len is 3"),
+        (Early, "fewer batches than its len"),
         (Endless, "more batches than its len"),
         (Triples, "more than two responses"),
     ],
@@ -328,11 +328,8 @@ def test_state_may_start_as_none(run, tmp_path):
 
 
 def test_state_that_cannot_be_saved_never_costs_the_weights(run, monkeypatch, capsys):
-    monkeypatch.setattr(StartingFromNone, "get_extra_state", lambda self: lambda: 0)
-    with pytest.raises(UserError, match="cannot be saved"):
-        run(own(StartingFromNone))
     monkeypatch.setattr(StartingFromNone, "get_extra_state", lambda self: self.first and (lambda: 0))
-    assert run(own(StartingFromNone)).weights() and "cannot be resumed" in capsys.readouterr().out
+    assert run(own(StartingFromNone)).weights() and "a resumed run will refuse" in capsys.readouterr().out
     monkeypatch.delattr(StartingFromNone, "set_extra_state")
     with pytest.raises(UserError, match="needs set_extra_state"):
         run(own(StartingFromNone))

@@ -16,12 +16,11 @@ from omegaconf import OmegaConf
 from scoring import Operations
 
 import trainers
-import utils
 from benchmarks import gpu
 from leandpo import optimizers
 from leandpo.errors import UserError
 from leandpo.model.flops import Flops
-from leandpo.runtime import base
+from leandpo.runtime.folders import get_local_dir
 
 LN2 = math.log(2)
 
@@ -49,7 +48,7 @@ def test_the_defaults_are_the_dpo_papers_but_for_the_length_and_the_warm_up():
     [
         ("model.policy_dtype=bfloat16", "round most updates away.*model.fsdp_policy_mp=bfloat16"),
         ("loss=rloo", "needs the policy's own samples: set online.n_samples"),
-        ("+warmup_ratio=0.1", "a warmup_steps below 1"),
+        ("+warmup_ratio=0.1", "Did you mean warmup_steps"),
     ],
 )
 def test_what_would_train_to_a_wrong_number_is_refused(setting, message, run, no_weights):
@@ -289,17 +288,17 @@ def test_the_reference_cache_computes_only_what_is_new_and_is_never_stale(run, t
 
 
 @pytest.mark.parametrize("trainer", ["BasicTrainer", "FSDPTrainer"])
-def test_another_reference_is_freed_before_the_policy_loads(trainer, arguments, tiny):
-    loaded = []
+def test_another_reference_is_freed_before_the_policy_loads(trainer, run, tiny, monkeypatch):
+    loaded, load_scorer = [], trainers.load_scorer
 
-    class Watched(getattr(trainers, trainer)):
-        def load(self, *arguments, **options):
-            assert not [weight for weight in loaded if weight() is not None]
-            scorer, wrapper = super().load(*arguments, **options)
-            loaded.extend(map(weakref.ref, scorer.parameters()))
-            return scorer, wrapper
+    def watched(*arguments):
+        assert not [weight for weight in loaded if weight() is not None]
+        scorer = load_scorer(*arguments)
+        loaded.extend(map(weakref.ref, scorer.parameters()))
+        return scorer
 
-    helpers.run_with(arguments(f"model.reference={tiny(seed=1)}", f"trainer={trainer}"), Watched)
+    monkeypatch.setattr(trainers, "load_scorer", watched)
+    run(f"model.reference={tiny(seed=1)}", f"trainer={trainer}", "n_examples=0")
     assert len(loaded) == 2 * len(helpers.weights_in(tiny()))
 
 
@@ -358,7 +357,7 @@ def test_the_seed_orders_the_data_and_nothing_else(run, tiny):
 
 @pytest.mark.parametrize("settings, passes", [([], 3), (["live_reference=true"], 4), (["adapter=lora"], 2)], ids=str)
 def test_utilisation_counts_the_passes_of_an_update(settings, passes, run, arguments, tiny, monkeypatch):
-    monkeypatch.setattr(base, "peak_rate", lambda *_: 5e12)
+    monkeypatch.setattr(trainers, "peak_rate", lambda *_: 5e12)
     (record,) = run("batch_size=15", "n_eval_examples=0", *settings).read()
     forward = Flops.of(helpers.plain_model(tiny())).forward(helpers.data_of(arguments()).train)
     assert record["mfu"] == pytest.approx(passes * forward * record["examples_per_second"] / 15 / 5e12)
@@ -385,8 +384,8 @@ def test_the_gpu_benchmark_runs_on_a_cpu(capsys):
 
 
 def test_local_dirs(tmp_path):
-    assert utils.get_local_dir([tmp_path / "a", tmp_path, tmp_path / "b"]) == tmp_path
-    assert utils.get_local_dir([tmp_path / "a", tmp_path / "b"]) == tmp_path / "b"
+    assert get_local_dir([tmp_path / "a", tmp_path, tmp_path / "b"]) == tmp_path
+    assert get_local_dir([tmp_path / "a", tmp_path / "b"]) == tmp_path / "b"
     assert list(tmp_path.iterdir()) == [tmp_path / "b"]
 
 

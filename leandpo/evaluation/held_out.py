@@ -15,7 +15,7 @@ from leandpo.data.splits import Split, Splits, dataset_names, dataset_options, f
 from leandpo.errors import UserError
 from leandpo.evaluation.policies import Policy, open_policy
 from leandpo.evaluation.runs import Run, run_of
-from leandpo.runtime.earlier_tokens import has_earlier_rules, sides_from_data
+from leandpo.migrate import has_earlier_rules, sides_from_data
 from leandpo.runtime.folders import get_local_dir
 from leandpo.runtime.foreign_code import check_loader
 

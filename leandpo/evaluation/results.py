@@ -18,7 +18,7 @@ from leandpo.evaluation.runs import (
     read_results,
     samples_file,
 )
-from leandpo.runtime.checkpoints import read_progress
+from leandpo.model.checkpoint_info import read_progress
 from leandpo.runtime.metrics import METRICS, read_by_example
 
 JUDGED, FINISHED, BY_TEMPERATURE = "counters/judged", "counters/finished", "win rate by temperature"

@@ -15,8 +15,7 @@ from leandpo.data.records import stable_hash
 from leandpo.errors import UserError
 from leandpo.evaluation.intervals import MOST_UNUSABLE
 from leandpo.files import atomically, read_yaml
-from leandpo.model.checkpoint_info import FINAL, checkpoint_info, step_folders
-from leandpo.runtime.checkpoints import read_progress
+from leandpo.model.checkpoint_info import FINAL, checkpoint_info, read_progress, step_folders
 from leandpo.runtime.folders import read_config, with_paths_found
 from leandpo.runtime.metrics import METRICS
 

@@ -1,27 +1,44 @@
 """What a checkpoint says of itself: its place in a run, whether it is whole, and an adapter's base."""
 
 import os
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
-from leandpo import checksums
+from leandpo import checksums, migrate
 from leandpo.errors import UserError
-from leandpo.files import read_json, read_yaml
+from leandpo.files import read_json
 
-ADAPTER_CONFIG = "adapter_config.json"
-CHECKPOINT_INFO = "leandpo.json"
-LOSS_WEIGHTS = "loss.pt"
-FINAL = "LATEST"
+FORMAT_VERSION = 2
+ADAPTER_CONFIG, CHECKPOINT_INFO, LOSS_WEIGHTS = "adapter_config.json", "leandpo.json", "loss.pt"
+FINAL, UNFINISHED = "LATEST", ".unfinished"
 BESIDE_THE_MODEL = ("resume/", "policy.pt")  # a finished run does without them
+
+
+@dataclass
+class Progress:
+    updates: int = 0
+    examples: int = 0
+    evaluation_due: bool = False  # a checkpoint comes before its evaluation, so a resumed run starts with that
+    log_sizes: dict[str, int] = field(default_factory=dict)  # in bytes; a resumed run cuts its logs back to them
 
 
 def checkpoint_info(folder: Path) -> dict[str, Any]:
     """Empty for a folder that another tool wrote."""
-    return read_json(folder / CHECKPOINT_INFO) if (folder / CHECKPOINT_INFO).exists() else {}
+    file = folder / CHECKPOINT_INFO
+    return migrate.checkpoint_info(read_json(file), folder.parent) if file.exists() else {}
+
+
+def read_progress(folder: Path | None) -> Progress:
+    if folder is None:
+        return Progress()
+    if not (info := checkpoint_info(folder)):
+        raise UserError(f"{folder} has no {CHECKPOINT_INFO}, so the run cannot resume from it")
+    if info["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{folder} is in checkpoint format {info['format_version']}: upgrade leandpo to resume it")
+    return Progress(**info["progress"])
 
 
 def step_folders(run_dir: Path) -> list[Path]:
@@ -30,18 +47,25 @@ def step_folders(run_dir: Path) -> list[Path]:
     return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
 
 
+def newest_checkpoint(run_dir: Path) -> Path | None:
+    return next(reversed([*step_folders(run_dir), *run_dir.glob(FINAL)]), None)
+
+
+def remove_unfinished(run_dir: Path) -> None:
+    for folder in run_dir.glob(f"{UNFINISHED}*"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def check_whole(folder: Path, unused: tuple[str, ...] = BESIDE_THE_MODEL) -> None:
     """Of the files that will be read. A refusal names the newest checkpoint before it that can be resumed."""
     if not (damaged := checksums.find_damage(folder, unused)):
         return
-    in_order = [*step_folders(folder.parent), folder.parent / FINAL]
+    in_order = [*step_folders(folder.parent), *folder.parent.glob(FINAL)]
     earlier = in_order[: in_order.index(folder)] if folder in in_order else []
-    whole = next((each for each in reversed(earlier) if not checksums.find_damage(each)), None)
-    if whole:
-        later = ", ".join(each.name for each in in_order[in_order.index(whole) + 1 :] if each.exists())
+    advice = "No whole checkpoint comes before it: restore it from a copy, or delete it and train again"
+    if whole := next((each for each in reversed(earlier) if not checksums.find_damage(each)), None):
+        later = ", ".join(each.name for each in in_order[in_order.index(whole) + 1 :])
         advice = f"{whole} is whole: delete {later} and repeat that run's command to go on from there"
-    else:
-        advice = "No whole checkpoint comes before it: restore it from a copy, or delete it and train again"
     state = "damaged" if damaged.exists() else "missing"
     raise UserError(f"{damaged} is {state}. {advice}. If you changed it on purpose, delete its {checksums.FILE}")
 
@@ -65,22 +89,7 @@ class AdapterBase:
     def of(cls, adapter: Path, moved: bool = False) -> "AdapterBase":
         """At the place that it had, or at that which it has if it `moved` together with the run."""
         info = checkpoint_info(adapter)
-        if info and "run_dir" not in info:
-            info |= _from_the_runs_config(adapter.parent / "config.yaml", info["base_archive"])
         name = info.get("base") or read_json(adapter / ADAPTER_CONFIG)["base_model_name_or_path"]
         now = partial(moved_along, old_run_dir=info.get("run_dir") if moved else None, run_dir=adapter.parent)
-        archive = info.get("base_archive")
-        return cls(
-            name and now(name), archive and now(archive), info.get("base_fingerprint"), info.get("base_revision")
-        )
-
-
-def _from_the_runs_config(file: Path, base_archive: str | None) -> dict[str, Any]:
-    """For format 1. Its run recorded the start weights, which are the base unless it started from another adapter."""
-    if not file.exists() or "run_info" not in (config := read_yaml(file)):
-        return {}
-    archive = config.model.archive
-    typed = [part for part in Path(archive or "").parts if part not in ("..", "~", "policy.pt")]
-    is_base = archive is None or bool(base_archive and typed and Path(base_archive).match(str(Path(*typed))))
-    fingerprint = OmegaConf.select(config, "run_info.fingerprints", default={}).get("start weights")
-    return {"run_dir": config.local_run_dir, "base_fingerprint": fingerprint if is_base else None}
+        name, archive = (place and now(place) for place in (name, info.get("base_archive")))
+        return cls(name, archive, info.get("base_fingerprint"), info.get("base_revision"))

@@ -24,8 +24,8 @@ HEAD = "score.weight"  # [1, d], in the loss and in transformers' classifiers
 READING = ("reward_input", "reward_template_arguments")
 
 
-def check_model(model: PreTrainedModel) -> None:
-    """Its classifier has to be the same body under the same names, with nothing but that head on it."""
+def check_can_be_saved(model: PreTrainedModel, loss: nn.Module) -> None:
+    """The model's classifier has to be the same body under the same names, with nothing but the loss's head on it."""
     config, added = copy.deepcopy(model.config), None
     config.num_labels = 1
     if config.model_type in CLASSIFIERS and type(model).__module__.startswith("transformers."):
@@ -34,12 +34,7 @@ def check_model(model: PreTrainedModel) -> None:
         added = {name: weights[name].shape for name in weights.keys() - model.state_dict().keys()}
     if added != {HEAD: (1, hidden_size(model))}:
         raise UserError(f"transformers has no classifier with a linear head for {type(model).__name__}, to save it as")
-
-
-def check_head(loss: nn.Module) -> None:
-    """Anything more in it would train, and then be missing from the classifier."""
-    head = {name: weight for name, weight in loss.named_parameters() if name.startswith("score.")}
-    if list(head) != [HEAD] or len(head[HEAD]) != 1:
+    if added != {name: weight.shape for name, weight in loss.named_parameters() if name.startswith("score.")}:
         raise UserError(
             f"{type(loss).__name__} is saved as a classifier, so its score must be nn.Linear(size, 1, bias=False). "
             "For another head, set trains_classifier = False, and read it from the checkpoint's loss.pt"
@@ -84,7 +79,7 @@ def is_reward_model(source: Source) -> bool:
 def how_it_reads(data: PreparedData, config: DictConfig) -> dict[str, Any]:
     """For a checkpoint, so that reward_model= writes a text as training did."""
     form = "text" if not data.has_chats else "as_given" if data.has_texts else "chat"
-    arguments = OmegaConf.to_container(OmegaConf.create(config.model.get("chat_template_kwargs") or {}), resolve=True)
+    arguments = OmegaConf.to_container(OmegaConf.create(config.model.chat_template_kwargs or {}), resolve=True)
     return dict(zip(READING, (form, arguments), strict=True))
 
 

@@ -1,33 +1,31 @@
-"""The cache folder, and the config and prompts that a run folder remembers."""
+"""The cache folder and the run folder: their names, the lock, and the config that a run folder remembers."""
 
 import copy
+import getpass
 import os
-import shutil
-import uuid
-from collections.abc import Sequence
-from contextlib import suppress
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from omegaconf import DictConfig, OmegaConf
 
-from leandpo import checksums
-from leandpo.data.prepared import PROMPTS, PreparedData
+from leandpo import checksums, migrate
 from leandpo.data.prompts import HELD_OUT, TRAINED
 from leandpo.errors import UserError
-from leandpo.files import atomically, read_yaml
-from leandpo.model.checkpoint_info import CHECKPOINT_INFO, moved_along
-from leandpo.redaction import redacted_tree
-from leandpo.runtime import checkpoints, console, earlier_settings
-from leandpo.runtime.metrics import BY_EXAMPLE, LOGS, METRICS
-from leandpo.runtime.provenance import DIFF, OUTSIDE, STARTS, git, installed_packages
-from leandpo.runtime.settings import PLACES, check_same_numbers, escaped, flatten
+from leandpo.files import read_yaml, writing_to
+from leandpo.model.checkpoint_info import CHECKPOINT_INFO, moved_along, newest_checkpoint
+from leandpo.runtime import console
+from leandpo.runtime.metrics import LOGS, METRICS
+from leandpo.runtime.provenance import DIFF, OUTSIDE, STARTS
+from leandpo.runtime.settings import PLACES, check_same_numbers, escaped, flatten, with_defaults
 
-FORMAT_VERSION = 3  # docs/runs.md says what the earlier ones lack
+FORMAT_VERSION = 3
 # What a run writes, replaces or deletes in its folder.
-WRITTEN = ["config.yaml", *LOGS, BY_EXAMPLE, STARTS, console.FILE, OUTSIDE, DIFF, HELD_OUT]
-WRITTEN += [TRAINED, checksums.FILE, "config.tmp", "record.tmp", "prompts.tmp", "policy.tmp"]
-LIBRARIES = ("leandpo", "torch", "transformers", "datasets", "tokenizers", "peft", "bitsandbytes")
+WRITTEN = ["config.yaml", *LOGS, STARTS, console.FILE, OUTSIDE, DIFF, HELD_OUT, TRAINED, checksums.FILE]
 
 
 def get_local_dir(local_dirs: Sequence[str]) -> Path:
@@ -35,56 +33,88 @@ def get_local_dir(local_dirs: Sequence[str]) -> Path:
     if isinstance(local_dirs, str) or not local_dirs:
         raise UserError("local_dirs must be a list of folders, such as local_dirs=[/scratch,.cache]")
     folders = [Path(str(folder)).expanduser().resolve() for folder in local_dirs]
-    folder = next((folder for folder in folders if folder.is_dir()), folders[-1])
-    return make_folder(folder)
+    return make_folder(next((folder for folder in folders if folder.is_dir()), folders[-1]))
 
 
 def make_folder(folder: Path) -> Path:
-    try:
+    with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot create the folder {folder}: {error.strerror}. Choose another") from None
     return folder
 
 
-def claim_folder(config: DictConfig, run_dir: Path) -> bool:
-    """Whether it holds a run already. Refuses one with other settings, and files that a run would overwrite."""
-    if saved := earlier_config(run_dir):
-        earlier_settings.keep_stored(config, saved)
+def default_name(config: DictConfig) -> str:
+    if config.exp_name is not None:
+        return str(config.exp_name)
+    names = [config.model.name_or_path or "archive", config.loss.get("name", "loss")]
+    datasets = [config.datasets] if isinstance(config.datasets, str) else config.datasets
+    return "_".join([*(Path(str(each)).name for each in names), *(Path(str(each)).stem for each in datasets)])
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.,=+-]", "_", text)[:200]
+
+
+def name_run(config: DictConfig) -> Path:
+    """Fill in `exp_name` and `local_run_dir`."""
+    name = default_name(config)
+    if config.local_run_dir is None:
+        own = f"{file_name(name)}_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
+        run_dir = get_local_dir(config.local_dirs) / getpass.getuser() / own
+    else:
+        run_dir = Path(str(config.local_run_dir)).expanduser().resolve()
+    config.exp_name, config.local_run_dir = escaped([name, str(run_dir)])
+    return run_dir
+
+
+@contextmanager
+def locked(run_dir: Path) -> Iterator[None]:
+    """Keep other runs out of a folder. The system lets go when this process ends, however it ends."""
+    lock = FileLock(make_folder(run_dir) / ".lock", fallback_to_soft=False)  # a mere file would outlive a killed run
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"another run is writing to {run_dir}") from None
+    except (OSError, NotImplementedError) as error:
+        raise UserError(f"cannot lock {run_dir} ({error}): choose another local_run_dir") from None
+    try:
+        yield
+    finally:
+        if list(run_dir.iterdir()) == [run_dir / ".lock"]:  # the run was refused
+            (run_dir / ".lock").unlink()
+            with suppress(OSError):
+                run_dir.rmdir()
+        lock.release()
+
+
+def claim_folder(config: DictConfig, run_dir: Path) -> Any:
+    """The config of the run in it, if that got as far as an update. Refuses other settings, and a user's own files."""
+    file, metrics = run_dir / "config.yaml", run_dir / METRICS
+    if newest_checkpoint(run_dir) or (metrics.exists() and b"loss/train" in metrics.read_bytes()):
+        if not file.exists() or "run_info" not in (saved := read_config(run_dir)):
+            raise UserError(f"{run_dir} holds a run that cannot be resumed; model.archive can start from its weights")
+        migrate.keep_stored_settings(config, saved)
         check_same_numbers(saved, config)
-    elif in_the_way := [name for name in WRITTEN if os.path.lexists(run_dir / name)]:
+        return saved
+    if in_the_way := [name for name in WRITTEN if os.path.lexists(run_dir / name)]:
         with suppress(OSError, UserError):
-            own = read_yaml(run_dir / "config.yaml")
+            own = read_yaml(file)
             if "run_info" in own and (own.local_run_dir == str(run_dir) or STARTS in in_the_way):
-                return False  # a run that never got as far as an update, and no mere copy of a config
+                return None  # a run that starts over, and no mere copy of a config
         raise UserError(f"a run would overwrite {run_dir / in_the_way[0]}: choose another local_run_dir")
-    return bool(saved)
-
-
-def earlier_config(run_dir: Path) -> Any:
-    """The config of the run in this folder, unless that run never got as far as an update."""
-    metrics = run_dir / METRICS
-    has_checkpoints = checkpoints.step_folders(run_dir) or (run_dir / checkpoints.FINAL).exists()
-    if not has_checkpoints and not (metrics.exists() and b"loss/train" in metrics.read_bytes()):
-        return None
-    if not (run_dir / "config.yaml").exists() or "run_info" not in (saved := read_config(run_dir)):
-        raise UserError(f"{run_dir} holds a run that cannot be resumed; model.archive can start from its weights")
-    return saved
+    return None
 
 
 def read_config(run_dir: Path) -> Any:
+    """In today's form, whichever release stored it."""
     config = read_yaml(run_dir / "config.yaml")
-    checkpoint = next(iter([*checkpoints.step_folders(run_dir), *run_dir.glob(checkpoints.FINAL)]), run_dir)
-    if "run_info" in config or (checkpoint / CHECKPOINT_INFO).exists():  # then it is ours, and ends with these
-        fingerprints = OmegaConf.select(config, "run_info.fingerprints", default=None)
-        if not fingerprints or "start weights" not in fingerprints:
-            raise UserError(f"{run_dir / 'config.yaml'} is damaged. Restore it from a copy")
-    if (version := OmegaConf.select(config, "run_info.format_version", default=1)) > FORMAT_VERSION:
+    if "run_info" not in config and not any(run_dir.glob(f"*/{CHECKPOINT_INFO}")):  # another tool's
+        return config
+    if "start weights" not in (OmegaConf.select(config, "run_info.fingerprints") or {}):  # they end the file
+        raise UserError(f"{run_dir / 'config.yaml'} is damaged. Restore it from a copy")
+    if (version := config.run_info.get("format_version", 1)) > FORMAT_VERSION:
         raise UserError(f"{run_dir} is a run folder of format {version}: upgrade leandpo to open it")
-    if version < 3 and "run_info" in config:
-        earlier_settings.upgrade(config)
-        config.run_info.setdefault("code", [{"from": 0}])
-    return config
+    migrate.run_config(config)
+    return with_defaults(config)
 
 
 def with_paths_found(config: DictConfig, run_dir: Path) -> Any:
@@ -104,26 +134,3 @@ def with_paths_found(config: DictConfig, run_dir: Path) -> Any:
         if PLACES.fullmatch(key) and not key.endswith(".loader") and found(value) != value:
             OmegaConf.update(config, key, escaped(found(value)))
     return config
-
-
-def describe_run(fingerprints: dict[str, str]) -> dict[str, Any]:
-    """What config.yaml records beside the options. starts.jsonl has the rest."""
-    versions = {name: version for name, version in installed_packages().items() if name in LIBRARIES}
-    commit = git("describe", "--always", "--dirty", "--abbrev=40", "--exclude=*").strip() or None
-    return {"id": uuid.uuid4().hex, "git_commit": commit, "versions": versions, "fingerprints": fingerprints}
-
-
-def write_config(run_dir: Path, config: DictConfig) -> None:
-    with atomically(run_dir / "config.yaml", run_dir / "config.tmp") as unfinished:
-        OmegaConf.save(redacted_tree(OmegaConf.to_container(config)), unfinished)
-
-
-def keep_prompts(run_dir: Path, data: PreparedData) -> None:
-    """Evaluation then needs neither the data nor its loader."""
-    if data.entry is None or f"{PROMPTS}/{HELD_OUT}" not in data.sums:  # as for the tokens of an earlier release
-        return
-    sums = {name: data.sums[f"{PROMPTS}/{name}"] for name in (HELD_OUT, TRAINED)}
-    for name in sums:
-        with atomically(run_dir / name, run_dir / "prompts.tmp") as unfinished:
-            shutil.copyfile(data.entry / PROMPTS / name, unfinished)
-    checksums.write(run_dir, sums)

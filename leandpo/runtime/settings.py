@@ -1,110 +1,144 @@
-"""What each config key may hold, and which keys decide a run's numbers."""
+"""What each config key may hold, and which keys decide a run's numbers. config/config.yaml gives the rest."""
 
 import math
 import re
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from leandpo.batching import is_online
-from leandpo.errors import UserError, true_or_false, whole_number
+from leandpo.errors import UserError, did_you_mean, true_or_false, whole_number
 from leandpo.files import CONFIG_FOLDER
-from leandpo.model.adapters import has_adapter
 from leandpo.redaction import MARK, redacted_tree
 
-
-@dataclass(frozen=True)
-class Key:
-    kind: type | None = None  # int, float or bool. None: whatever reads it checks it
-    minimum: int = 0
-    nullable: bool = False
-    free: bool = False  # a resumed run may change it, and what is under it: the updates stay the same, up to rounding
-
-
-KEYS = {
-    "max_length": Key(int, minimum=2, nullable=True),
-    "seed": Key(int),
-    "batch_size": Key(int, minimum=1),
-    "n_epochs": Key(int, nullable=True),
-    "n_examples": Key(int, nullable=True),
-    "lr": Key(float),
-    "loss_lr": Key(float, nullable=True),
-    "weight_decay": Key(float),
-    "shuffle": Key(bool),
-    "reference_update.every": Key(int, minimum=1, nullable=True),
-    "warmup_steps": Key(float, nullable=True),
-    "max_grad_norm": Key(float, nullable=True),
-    "model.trust_remote_code": Key(bool),
-    "adapter.train_embeddings": Key(bool),
-    # Speed and memory
-    "trainer.cp_size": Key(free=True),
-    "trainer.tp_size": Key(free=True),
-    "trainer.cpu_offload": Key(bool, free=True),
-    "n_workers": Key(int, minimum=1, nullable=True, free=True),
-    "gradient_accumulation_steps": Key(int, minimum=1, free=True),
-    "micro_batch_tokens": Key(int, minimum=1, nullable=True, free=True),
-    "sampling_tokens": Key(int, minimum=1, nullable=True, free=True),
-    "activation_checkpointing": Key(bool, free=True),
-    "activation_offload": Key(bool, free=True),
-    "fixed_shapes": Key(bool, nullable=True, free=True),
-    "compile": Key(bool, free=True),
-    "live_reference": Key(bool, free=True),
-    "check_precision": Key(bool, free=True),
-    "model.tf32": Key(bool, free=True),
-    "fsdp_port": Key(int, minimum=1, nullable=True, free=True),
-    "worker_timeout_secs": Key(int, minimum=1, free=True),
-    "dry_run": Key(free=True),
-    "allow_other_base": Key(bool, free=True),
-    "model.block_name": Key(free=True),
-    "optimizer_kwargs.foreach": Key(free=True),
-    "optimizer_kwargs.fused": Key(free=True),
-    # Evaluation and output
-    "eval_every": Key(int, minimum=1, free=True),
-    "do_first_eval": Key(bool, free=True),
-    "eval_batch_size": Key(int, minimum=1, free=True),
-    "sample_during_eval": Key(bool, free=True),
-    "n_eval_model_samples": Key(int, free=True),
-    "keep_checkpoints": Key(int, minimum=1, nullable=True, free=True),
-    "debug": Key(bool, free=True),
-    "wandb.enabled": Key(bool, free=True),
-    "wandb.samples": Key(bool, free=True),
-    "minimum_log_interval_secs": Key(float, free=True),
-    "wandb": Key(free=True),
-    "exp_name": Key(free=True),
-    "local_dirs": Key(free=True),
-    "local_run_dir": Key(free=True),
-    "n_preview_examples": Key(free=True),
-    "run_info": Key(free=True),
+# The least that each may be. A whole number here asks for a whole number.
+LEAST = {
+    **dict.fromkeys(["seed", "n_epochs", "n_examples", "n_eval_model_samples"], 0),
+    **dict.fromkeys(["batch_size", "gradient_accumulation_steps", "micro_batch_tokens", "sampling_tokens"], 1),
+    **dict.fromkeys(["n_workers", "fsdp_port", "worker_timeout_secs", "trainer.cp_size", "adapter.r"], 1),
+    **dict.fromkeys(["eval_every", "eval_batch_size", "keep_checkpoints", "reference_update.every"], 1),
+    **dict.fromkeys(["lr", "loss_lr", "weight_decay", "warmup_steps", "max_grad_norm"], 0.0),
+    **dict.fromkeys(["reference_update.rate", "adapter.alpha", "adapter.dropout", "minimum_log_interval_secs"], 0.0),
+    "max_length": 2,
 }
+NULLABLE = ("n_epochs", "max_grad_norm", "sampling_tokens")  # like every key whose default is null
+# A resumed run may change these, and what is under them: the updates stay the same, up to rounding.
+FREE = """
+    trainer.cp_size trainer.tp_size trainer.cpu_offload n_workers gradient_accumulation_steps micro_batch_tokens
+    sampling_tokens model.block_name fsdp_port worker_timeout_secs activation_checkpointing activation_offload
+    fixed_shapes compile live_reference model.tf32 optimizer_kwargs.foreach optimizer_kwargs.fused
+    eval_every do_first_eval eval_batch_size sample_during_eval n_eval_model_samples
+    exp_name local_dirs local_run_dir keep_checkpoints debug wandb minimum_log_interval_secs run_info
+    dry_run check_precision allow_other_base n_preview_examples
+""".split()  # noqa: SIM905
 BUILT_IN_TRAINER = re.compile(r"(leandpo\.app\.)?trainers\.(Basic|FSDP|TensorParallel)Trainer")  # all give the same
 # Keys that say where to look. What is found there is known by its fingerprint.
 PLACES = re.compile(
-    r"datasets|sources\..+\.(path|loader)"
+    r"datasets|sources\..+\.(path|loader)|online\.reward_model"
     r"|model\.(name_or_path|tokenizer_name_or_path|archive|reference|chat_template|frozen\..+)"
-    r"|online\.reward_model"
 )
+# What transformers, TRL and others call our keys.
+OTHER_NAMES = {
+    "lr": "learning_rate",
+    "exp_name": "name run_name",
+    "warmup_steps": "warmup_ratio warmup num_warmup_steps",
+    "lr_schedule": "lr_scheduler_type lr_scheduler scheduler",
+    "n_epochs": "num_train_epochs num_epochs epochs max_epochs",
+    "n_examples": "max_steps max_samples train_steps num_train_steps",
+    "batch_size": "per_device_train_batch_size train_batch_size global_batch_size micro_batch_size",
+    "max_length": "max_seq_length max_seq_len max_len cutoff_len sequence_len max_completion_length",
+    "optimizer": "optim",
+    "activation_checkpointing": "gradient_checkpointing",
+    "eval_every": "eval_steps save_steps",
+    "local_run_dir": "output_dir",
+    "loss": "loss_type",
+    "adapter": "use_peft use_lora load_in_4bit",
+    "model.fsdp_policy_mp": "bf16 fp16 dtype torch_dtype mixed_precision",
+    "model.name_or_path": "model_name_or_path",
+    "online.n_samples": "num_generations",
+    "adapter.r": "lora_r lora_rank",
+    **{f"adapter.{name}": f"lora_{name}" for name in ("alpha", "dropout", "target_modules")},
+}
+CHECKED_WHERE_USED = re.compile(r"(loss|sources|run_info|hydra|judge\.request|model\.frozen|.*_kwargs)\..*")
 
 
-def check_keys(config: DictConfig) -> None:
-    for name, key in KEYS.items():
-        value = OmegaConf.select(config, name, default=False if key.kind is bool else None)
-        if value is None and key.nullable:
+def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
+    if not isinstance(tree, dict):
+        return {prefix.removesuffix("."): tree}
+    return {key: value for name, branch in tree.items() for key, value in flatten(branch, f"{prefix}{name}.").items()}
+
+
+def _keys_in(file: Path) -> dict[str, Any]:
+    tree: Any = OmegaConf.to_container(OmegaConf.load(file))
+    return {key: tree[key] for key in tree if key not in ("defaults", "hydra")}
+
+
+def declared_keys(config_name: str = "config") -> dict[str, Any]:
+    """With their defaults. For training, also those of every choice in a group, such as trainer.cp_size."""
+    if config_name != "config":
+        return flatten(_keys_in(CONFIG_FOLDER / "sampling.yaml") | _keys_in(CONFIG_FOLDER / f"{config_name}.yaml"))
+    keys = {}
+    for group in ("model", "loss", "trainer", "adapter"):
+        for file in sorted(CONFIG_FOLDER.glob(f"{group}/*.yaml")):
+            keys |= flatten(_keys_in(file), f"{group}.")
+    return keys | flatten(_keys_in(CONFIG_FOLDER / "config.yaml"))
+
+
+def with_defaults(config: DictConfig) -> Any:
+    """A key that is newer than a stored run counts at its default: give a new key the default that changes nothing."""
+    defaults = _keys_in(CONFIG_FOLDER / "config.yaml")
+    has_adapter = OmegaConf.select(config, "adapter.name", default="none") != "none"
+    defaults["adapter"] = _keys_in(CONFIG_FOLDER / f"adapter/{'lora' if has_adapter else 'none'}.yaml")
+    file = CONFIG_FOLDER / f"loss/{OmegaConf.select(config, 'loss.name')}.yaml"
+    if file.exists() and _keys_in(file).get("_target_") == config.loss.get("_target_"):  # a fork's may lie elsewhere
+        defaults["loss"] = _keys_in(file)
+    return OmegaConf.merge(defaults, OmegaConf.to_container(config))
+
+
+def check_values(config: DictConfig) -> None:
+    for key, default in declared_keys().items():
+        group = key.partition(".")[0]
+        if group != key and not isinstance(config[group], DictConfig):
+            raise UserError(f"{group} is a group of keys, such as {key}")
+        value = OmegaConf.select(config, key, default=default)
+        if group == "loss" or (value is None and (default is None or key in NULLABLE)):
             continue
-        if key.kind is bool:
-            true_or_false(name, value)
-        elif key.kind is int:
-            whole_number(name, value, key.minimum)
-        elif key.kind is float and (type(value) not in (int, float) or not key.minimum <= value < math.inf):
-            raise UserError(f"{name} must be a number from {key.minimum} up, not {value!r}")
+        if type(LEAST.get(key)) is int:
+            whole_number(key, value, int(LEAST[key]))
+        elif key in LEAST and (type(value) not in (int, float) or not 0 <= value < math.inf):
+            raise UserError(f"{key} must be a number from 0 up, not {value!r}")
+        elif key == "fixed_shapes" or (isinstance(default, bool) and key != "dry_run"):
+            true_or_false(key, value)
+
+
+def added_keys(config: DictConfig, config_name: str = "config") -> dict[str, Any]:
+    declared, own = declared_keys(config_name), flatten(OmegaConf.to_container(config))
+    under_one = tuple(f"{key}." for key in declared)  # such as a dict in place of a null
+    added = [key for key in own if not (f"{key}.".startswith(under_one) or CHECKED_WHERE_USED.fullmatch(key))]
+    return {key: own[key] for key in sorted(added)}
+
+
+def check_added_keys(config: DictConfig, config_name: str, own_code: str = "") -> None:
+    """A key that neither config/ declares nor a fork's trainer names is a mistake if it resembles one of ours."""
+    known = [
+        key
+        for key in declared_keys(config_name)
+        if not key.startswith("loss.") or OmegaConf.select(config, key) is not None
+    ]
+    for key in added_keys(config, config_name):
+        if repr(name := key.rpartition(".")[2]) in own_code:
+            continue
+        ours = [each for each, others in OTHER_NAMES.items() if name.lower().replace("-", "_") in others.split()]
+        hint = f" Did you mean {ours[0]}?" if ours and config_name == "config" else did_you_mean(key, known)
+        if hint and not (own_code and key.startswith("trainer.")):
+            raise UserError(f"nothing reads the key {key}.{hint} For a key of your own, choose another name")
+        print(f"WARNING: nothing reads the key {key}, unless your own code does.")
 
 
 def settings_of(config: DictConfig) -> dict[str, Any]:
-    """The keys that decide a run's updates, such as {"loss.beta": 0.1}.
-
-    A key that is newer than a stored run counts at its default, so give a new key the default that changes nothing.
-    """
-    own: Any = OmegaConf.to_container(config, resolve=True)
+    """The keys that decide a run's updates, such as {"loss.beta": 0.1}."""
+    own: Any = OmegaConf.to_container(with_defaults(config), resolve=True)
     if BUILT_IN_TRAINER.fullmatch(str(own["trainer"]["_target_"])):
         del own["trainer"]["_target_"]
     datasets = own["datasets"] if isinstance(own["datasets"], list) else [own["datasets"]]
@@ -113,23 +147,8 @@ def settings_of(config: DictConfig) -> dict[str, Any]:
         for name, source in own["sources"].items()
         if name in datasets or (isinstance(source, dict) and source.get("path") in datasets)
     }
-    free = tuple(f"{name}." for name, key in KEYS.items() if key.free)
-    free += () if is_online(config) else ("online.",)
-    settings = _defaults(config) | flatten(own)
-    return {key: value for key, value in settings.items() if not f"{key}.".startswith(free)}
-
-
-def _defaults(config: DictConfig) -> dict[str, Any]:
-    """Of config.yaml, and of the run's loss and adapter."""
-    adapter = "lora" if has_adapter(config) else "none"  # qlora.yaml only renames it
-    files = {"": "config", "loss.": f"loss/{config.loss.get('name')}", "adapter.": f"adapter/{adapter}"}
-    defaults: dict[str, Any] = {}
-    for prefix, name in files.items():
-        if (file := CONFIG_FOLDER / f"{name}.yaml").exists():  # a fork's loss may lie elsewhere
-            tree: Any = OmegaConf.to_container(OmegaConf.load(file))
-            if prefix != "loss." or tree.get("_target_") == config.loss.get("_target_"):
-                defaults |= flatten({key: tree[key] for key in tree if key not in ("defaults", "hydra")}, prefix)
-    return defaults
+    free = tuple(f"{key}." for key in FREE) + (() if is_online(config) else ("online.",))
+    return {key: value for key, value in flatten(own).items() if not f"{key}.".startswith(free)}
 
 
 def without_places(settings: dict[str, Any]) -> dict[str, Any]:
@@ -148,12 +167,6 @@ def check_same_numbers(saved: DictConfig, config: DictConfig) -> None:
     if changes:
         folder = config.local_run_dir
         raise UserError(f"{folder} holds a run with other settings: {', '.join(changes)}. Choose a new local_run_dir")
-
-
-def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
-    if not isinstance(tree, dict):
-        return {prefix.removesuffix("."): tree}
-    return {key: value for name, branch in tree.items() for key, value in flatten(branch, f"{prefix}{name}.").items()}
 
 
 def resolve(config: DictConfig) -> None:

@@ -1,8 +1,7 @@
-"""The signals that ask a run to end, and passing them on to its processes."""
+"""The signals that ask a run to end."""
 
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,58 +13,32 @@ WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGHUP, signa
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, *WARNINGS)
 STOPPED = {128 + number for number in STOP_SIGNALS}  # exit statuses
 GRACE_SECONDS = 5  # for a user's function to return, once the run has been asked to stop
-_is_stopping = threading.Event()
+_caught: list[int] = []
 
 
 @contextmanager
 def catching_stop_signals(react: Callable[[], Any] = lambda: None) -> Iterator[list[int]]:
     """Yields a list, to which a stop signal is added in place of ending the process."""
-    caught: list[int] = []
 
     def catch(number: int, frame: Any) -> None:
-        if number == signal.SIGINT and number in caught:  # pressed again: do not wait for the checkpoint
+        if number == signal.SIGINT and number in _caught:  # pressed again: do not wait for the checkpoint
             raise KeyboardInterrupt
-        caught.append(number)
-        _is_stopping.set()
+        _caught.append(number)
         react()
+
+    def restore() -> None:
+        _caught.clear()
+        while before:
+            signal.signal(*before.popitem())
 
     # nohup ignores SIGHUP, and a fork may have its own use for SIGUSR1.
     ours = [each for each in STOP_SIGNALS if each not in WARNINGS or signal.getsignal(each) == signal.SIG_DFL]
     before = {number: signal.signal(number, catch) for number in ours}
-
-    def restore() -> None:
-        while before:
-            signal.signal(*before.popitem())
-
     os.register_at_fork(after_in_child=restore)  # a forked process has no use for its parent's handlers
     try:
-        yield caught
+        yield _caught
     finally:
         restore()
-        _is_stopping.clear()
-
-
-@contextmanager
-def running(processes: list[Any]) -> Iterator[list[int]]:
-    """Start processes, pass each stop signal on to them, and leave none behind. Yields the signals caught."""
-
-    def ask_all_to_stop() -> None:
-        for process in processes:
-            if process.pid:
-                process.terminate()
-
-    try:
-        with catching_stop_signals(ask_all_to_stop) as caught:
-            for process in processes:
-                process.start()
-            if caught:  # while some had not started
-                sys.exit(128 + caught[0])
-            yield caught
-    finally:
-        for process in processes:
-            if process.pid:
-                process.kill()
-                process.join()
 
 
 @contextmanager
@@ -79,7 +52,7 @@ def interrupting(seconds: float) -> Iterator[None]:
 
     def watch(deadline: float) -> None:
         while not is_done.wait(0.5):
-            deadline = min(deadline, time.monotonic() + GRACE_SECONDS) if _is_stopping.is_set() else deadline
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS) if _caught else deadline
             if time.monotonic() > deadline:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGRTMIN)
 
@@ -89,14 +62,3 @@ def interrupting(seconds: float) -> Iterator[None]:
         yield
     finally:
         is_done.set()
-
-
-def exit_with(launcher_is_alive: Callable[[], bool]) -> None:
-    """A launcher that was killed outright cannot end its processes, so they watch it."""
-
-    def watch() -> None:
-        while launcher_is_alive():
-            time.sleep(0.1)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

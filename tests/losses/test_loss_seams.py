@@ -15,13 +15,12 @@ from torch import nn
 from torch.nn.functional import logsigmoid
 
 import train
-from leandpo.batching import Batches, Schedule
+from leandpo.batching import Batches, Schedule, with_random_columns
 from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.logprobs import Scorer
 from leandpo.losses import DPO, LossOutput
 from leandpo.model import loading
-from leandpo.random_columns import with_random_columns
 from trainers import BasicTrainer
 
 MOVING = ["reference_update.every=2", "reference_update.rate=0.6"]
@@ -237,31 +236,10 @@ def test_a_parameter_follows_the_schedule_at_its_own_rate(run):
     assert offset_of(run(*options, "lr=0.0", "loss_lr=2")) == pytest.approx(-2 * (1 + 2 + 3) / 4)
 
 
-class WithItsOwnGroup(BasicTrainer):
-    """What a fork did while the trainer left such parameters alone."""
-
-    def __init__(self, job):
-        super().__init__(job)
-        self.optimizer.add_param_group({"params": self.loss.parameters()})
-
-
-def test_a_fork_that_trains_the_parameters_itself_still_takes_one_step(run):
-    assert offset_of(run(TEMPERED, "batch_size=5", f"trainer._target_={__name__}.WithItsOwnGroup")) == pytest.approx(
-        -0.06
-    )
-
-
-def test_an_update_that_leaves_the_parameters_out_is_refused(run, monkeypatch):
-    assert run(TEMPERED, f"trainer._target_={__name__}.WithItsOwnGroup").weights()
-    monkeypatch.setattr("leandpo.loss_optimizer.LossOptimizer.step", lambda *_: None)
-    with pytest.raises(UserError, match="would not train"):
-        run(TEMPERED, "batch_size=5")
-
-
 def test_a_run_whose_parameters_were_not_trained_yet_resumes(run, tmp_path, monkeypatch):
     options = [TEMPERED, *ADAM, "n_examples=14"]
     with monkeypatch.context() as patch:
-        patch.setattr("leandpo.loss_optimizer.trained_weights", lambda _: {})
+        patch.setattr(Tempered, "set_up_for_model", lambda self, *_: self.offset.requires_grad_(False), raising=False)
         cut = cut_back(run(*options), 7, tmp_path / "cut")
     assert offset_of(run(*options, cut)) == pytest.approx(-2e-3 / 2, rel=1e-2)  # Adam's first step, halfway down
 

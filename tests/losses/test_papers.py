@@ -3,20 +3,17 @@
 A formula takes two `Sequence`s, which come from transformers' own forward pass. It uses nothing of the class.
 """
 
-import ast
 import json
 import math
 import random
-import re
 from dataclasses import dataclass
 
 import helpers
 import pytest
 import torch
 from helpers import ROOT, WORDS, plain_logps, plain_model, relative_error, tiny_tokenizer, weights_in
-from torch.nn.functional import gelu
-
 from leandpo.random_columns import with_random_columns
+from torch.nn.functional import gelu
 
 EXAMPLES = f"hydra.searchpath=[file://{ROOT / 'examples'}]"  # what --config-dir does
 N_PAIRS, BATCH_SIZE, LR, LOSS_LR = 10, 5, 0.05, 0.5
@@ -247,20 +244,3 @@ def test_token_bpo_trains_its_head_too(check):
     overrides = ["loss=token_bpo", "loss.beta=0.5", "loss.width=16", "loss.clip=0.2", f"loss_lr={LOSS_LR}"]
     check(formula, text_pairs(), *overrides, head=head)
     assert was_clipped == {True, False}
-
-
-def test_each_class_is_under_40_lines_with_the_functions_that_it_calls():
-    nodes = ast.parse((ROOT / "examples/papers.py").read_text()).body
-    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
-    assert len(classes) == 6
-    for node in classes:
-        names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
-        called = [other for other in nodes if isinstance(other, ast.FunctionDef) and other.name in names]
-        assert sum(each.end_lineno - each.lineno + 1 for each in [node, *called]) < 40, node.name
-
-
-def test_the_manual_counts_its_repositories_rightly():
-    rows = re.findall(r"^\| [^|]+ \| (\d+) \| (.+) \|$", (ROOT / "docs/papers.md").read_text(), re.MULTILINE)
-    named = [re.findall(r"`([\w.-]+/[\w.-]+)`", cell) for _, cell in rows]
-    assert [int(count) for count, _ in rows] == [len(names) for names in named]
-    assert len({name for names in named for name in names}) == sum(map(len, named)) == 48

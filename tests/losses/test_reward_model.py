@@ -7,18 +7,15 @@ import helpers
 import pytest
 import torch
 from data_helpers import assistant, user, write_jsonl
-from evaluating import save_classifier
 from helpers import relative_error, weights_in
 from plain_training import SPLIT, TWO_ACCUMULATED
 from resuming import assert_identical, cut_back
-from tokenizers.processors import TemplateProcessing
 from torch.nn.functional import logsigmoid
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from leandpo import reward_model
 from leandpo.data.prompts import Prompt
 from leandpo.errors import UserError
-from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.rewards import RewardModel
 from leandpo.losses import LossOutput
 from merge import merge
@@ -78,7 +75,7 @@ def write_rows(folder, prompts):
 
 def rewards_by_eval(folder, prompts, responses):
     model = RewardModel(helpers.compose([f"reward_model={folder}"], "eval"))
-    return model.score(list(map(model.texts_for, [Prompt(0, prompt, None) for prompt in prompts], responses)))
+    return model.rewards([Prompt(0, prompt, None) for prompt in prompts], responses)
 
 
 @pytest.mark.parametrize("adapter", ["none", "lora"])
@@ -128,7 +125,7 @@ def test_eval_writes_chats_and_plain_texts_as_training_did(run, tmp_path):
     trained = run(LOSS, f"datasets=[{tmp_path / 'chats'},{tmp_path / 'texts'}]", *options)
     model = RewardModel(helpers.compose([f"reward_model={trained.folder / 'LATEST'}"], "eval"))
     prompts = [Prompt(0, chat["prompt"], None, template_arguments={"style": "very "}), Prompt(1, "a dog", None)]
-    rewards = model.score(list(map(model.texts_for, prompts, ["yes", " sat"])))
+    rewards = model.rewards(prompts, ["yes", " sat"])
     assert sum(rewards) / 2 == pytest.approx(trained.series("rewards_eval/chosen")[-1], abs=1e-5)
 
 
@@ -166,29 +163,6 @@ def test_a_model_that_does_not_pad_with_eos_is_read_and_trained_at_eos(run, tmp_
     first, last = trained.series("rewards_eval/chosen")
     assert first == pytest.approx(sum(at_eos) / 2, abs=1e-5)
     assert sum(rewards_by_eval(trained.folder / "LATEST", prompts, chosen)) / 2 == pytest.approx(last, abs=1e-5)
-
-
-@pytest.mark.parametrize("reward_input", ["chat", "text"])
-@pytest.mark.parametrize("bos", ["<s>", ""])
-def test_a_templated_prompt_gets_one_bos_and_one_template(reward_input, bos, tmp_path):
-    tokenizer = copy.deepcopy(helpers.tiny_tokenizer())
-    tokenizer.add_special_tokens({"bos_token": "<s>", "extra_special_tokens": ["<|user|>", "<|assistant|>"]})
-    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", None, [("<s>", tokenizer.bos_token_id)])
-    tokenizer.chat_template = "<s>{% for m in messages %}<|{{ m.role }}|> {{ m.content + eos_token }}{% endfor %}"
-    save_classifier(tmp_path, "llama", vocab_size=len(tokenizer))
-    tokenizer.save_pretrained(tmp_path)
-    model = RewardModel(helpers.compose([f"reward_model={tmp_path}", f"reward_input={reward_input}"], "eval"))
-    prompt = Prompt(0, f"{bos}<|user|> cat<|endoftext|><|assistant|>", None)
-    expected = classifier_in(tmp_path)(
-        **tokenizer.apply_chat_template([user("cat"), assistant("yes")], return_tensors="pt")
-    )
-    if bos and reward_input == "text":  # what was kept under this text alone is of two BOS
-        Memo(tmp_path).get("Rewards", model.setting, [[prompt.followed_by(" yes")]], lambda _: [99.0], 1)
-    assert model.rewards([prompt], [" yes"], Memo(tmp_path)) == pytest.approx(expected.logits[0].tolist(), abs=1e-5)
-    assert model.corrects([prompt]) == (reward_input == "chat" or bool(bos))
-    if reward_input == "chat":
-        with pytest.raises(UserError, match="another chat template"):
-            model.corrects([Prompt(0, "<|im_start|>user\ncat<|im_end|>\n<|im_start|>assistant\n", None)])
 
 
 class WithBias(reward_model.RewardModel):

@@ -9,13 +9,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from helpers import assert_same_run, plain_logps, plain_model, relative_error, weights_in
 from hydra.utils import get_class
+from leandpo.runtime.shared_sampling import sample_together
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from leandpo.batching import Schedule
 from leandpo.errors import UserError
 from leandpo.model import loading
 from leandpo.parallel import local
-from leandpo.runtime.shared_sampling import sample_together
 
 FSDP, TP = "trainer=FSDPTrainer", "trainer=TensorParallelTrainer"
 LAYOUTS = {

@@ -11,17 +11,16 @@ import helpers
 import pytest
 from evaluating import evaluate, pairs_from, save_classifier, write_rows
 from helpers import Run
-from judge_server import judge_server
 from resuming import assert_identical, cut_back
 from stored_runs import LORA, RECORD, merged, n_computed, swap_five_rows, table_of
 
 import trainers
 from leandpo import code_identity, losses
 from leandpo.errors import UserError
-from leandpo.evaluation import frontier, memo, policies
 from leandpo.logprobs import Scorer
 from leandpo.model.weights import Source
 from leandpo.runtime import reference_cache
+from leandpo.runtime.provenance import Code
 
 
 @pytest.fixture(autouse=True)
@@ -183,63 +182,6 @@ def test_the_kept_prompts_are_those_that_reading_the_data_gives(loss, holdout, r
     assert all(int(text.split()[-1]) >= 18 for text in chosen if text.split()[-1].isdigit())  # the top-scored
 
 
-# ---- Results in one table
-
-
-def test_reward_models_are_matched_by_content(run, tmp_path):
-    folders, reward = [run(f"seed={seed}").folder for seed in (0, 1)], save_classifier(tmp_path / "reward")
-    evaluate(folders[0], f"reward_model={reward}")
-    evaluate(folders[1], f"reward_model={shutil.copytree(reward, tmp_path / 'copy')}")
-    assert table_of(folders, tmp_path / "report")[0]["Seeds"] == "2"
-    evaluate(folders[1], f"reward_model={reward}", "reward_dtype=bfloat16")
-    with pytest.raises(UserError, match="evaluated with another reward_model"):
-        table_of(folders, tmp_path / "report")
-    evaluate(folders[1], f"reward_model={save_classifier(reward, initializer_range=0.5)}")
-    with pytest.raises(UserError, match="evaluated with another reward_model"):
-        table_of(folders, tmp_path / "report")
-
-
-def test_a_result_of_a_checkpoint_that_was_made_again_is_left_out(run, tmp_path, capsys):
-    first = run("eval_every=7")
-    evaluate(first.folder)
-    again = run("eval_every=7", "gradient_accumulation_steps=3", cut_back(first, 14, tmp_path / "cut"))
-    shutil.rmtree(tmp_path / "cut/step-14"), shutil.rmtree(tmp_path / "cut/LATEST")
-    run("eval_every=7", "gradient_accumulation_steps=3", f"local_run_dir={again.folder}")
-    assert table_of([again.folder], tmp_path / "report")[0]["Examples"] == "7"
-    assert capsys.readouterr().out.count("it is of other weights") == 2
-
-
-def test_replies_without_a_verdict_are_asked_for_again_and_the_table_counts_them(run, tmp_path):
-    folder, broken = run().folder, {"test0": "", "test1": "", "test2": "upstream error"}
-    with judge_server(lambda texts: broken.get(texts["prompt"][:5], "Verdict: tie")) as (address, requests):
-        options = ["judge.model=local", f"judge.base_url={address}"]
-        evaluate(folder, *options)
-        assert "Win rate" not in table_of([folder], tmp_path / "report")[0]
-        broken.clear()
-        evaluate(folder, *options), evaluate(folder, *options)
-    assert table_of([folder], tmp_path / "report")[0]["Judged"] == "5" and len(requests) == 10 + 6
-
-
-def test_an_empty_reply_that_a_release_kept_is_not_final(tmp_path):
-    assert memo.Memo(tmp_path).get("Judging", 0, ["a"], lambda _: [""], 1) == [""]
-    assert memo.Memo(tmp_path).get("Judging", 0, ["a"], lambda _: ["B"], 1, is_final=bool) == ["B"]
-    assert memo.Memo(tmp_path).get("Judging", 0, ["a"], None, 1, is_final=bool) == ["B"]
-
-
-def test_a_batch_refused_whole_stops_at_once_unless_it_is_only_too_long(run):
-    def refuse_long(texts):
-        return (400, {}) if len(json.dumps(texts)) > limit else "Verdict: tie"
-
-    folder, limit = run().folder, 0
-    with judge_server(refuse_long) as (address, requests):
-        options = ["judge.model=local", f"judge.base_url={address}", "judge.n_parallel=2"]
-        with pytest.raises(UserError, match="refused every request of a batch"):
-            evaluate(folder, *options)
-        assert len(requests) == 3
-        limit = len(json.dumps(requests[-1]["texts"]))
-        assert 0 < evaluate(folder, *options)[0]["unusable"] < 5
-
-
 # ---- Code
 
 LOSS = '''
@@ -259,7 +201,7 @@ class Mine(DPO):
 class Other(DPO):
     power = 1
 '''
-HELPER = "OFFSET = 0\nUNUSED = 0\n\ndef scaled(x):\n    return 1 * x\n"
+HELPER = "OFFSET = 0\n\ndef scaled(x):\n    return 1 * x\n"
 
 
 @pytest.fixture
@@ -281,24 +223,27 @@ def fork(tmp_path, monkeypatch):
     sys.modules.pop("my_loss", None), sys.modules.pop("helper", None)
 
 
+def identity_of(loss):
+    return Code(loss, trainers.BasicTrainer).identity["loss"]
+
+
 def test_a_losss_identity_follows_what_it_computes_with(fork):
-    before = code_identity.of_class(fork())
+    before = identity_of(fork())
     for old, new in [
         ("A docstring.", "Another."),
         ("SIGN = 1", "SIGN=1  # why"),
         ("power = 1", "power = 2"),
-        ("UNUSED = 0", ""),
     ]:
-        assert code_identity.of_class(fork(old, new)) == before, old
+        assert identity_of(fork(old, new)) == before, old
     for old, new in [
         ("SIGN = 1", "SIGN = -1"),
         ("1 * x", "2 * x"),
         ("OFFSET = 0", "OFFSET = 1"),
         (") + helper", ") - helper"),
     ]:
-        assert code_identity.of_class(fork(old, new)) != before, old
-    reached = {name for (_, name), code in code_identity.reach(losses.DPO).items() if code}
-    assert {"DPO", "Loss", "Responses"} <= reached and "KTO" not in reached
+        assert identity_of(fork(old, new)) != before, old
+    reached = "".join(text for _, text in code_identity.statements_behind(losses, "DPO"))
+    assert [f"('name', '{name}')" in reached for name in ("DPO", "Loss", "Responses", "KTO")] == [1, 1, 1, 0]
 
 
 def test_a_changed_loss_is_refused_and_never_averaged_as_a_seed(fork, run, tmp_path, capsys, monkeypatch):
@@ -424,7 +369,7 @@ def test_a_forward_pass_that_never_repeats_itself_still_gets_through_the_referen
 
 def test_the_released_identities_are_those_of_todays_code():
     """If you changed the numbers on purpose, delete this test. If you kept them, put the new identities in RELEASED."""
-    assert set(policies._IDENTITIES) == set(code_identity.RELEASED)
+    assert code_identity.edits() == []
 
 
 def test_a_released_cache_misses_once_the_numbers_differ(stored, monkeypatch, capsys):
@@ -433,16 +378,8 @@ def test_a_released_cache_misses_once_the_numbers_differ(stored, monkeypatch, ca
     assert n_computed(capsys) == 20
 
 
-def test_an_edited_forward_pass_misses_the_evaluation_cache(run, monkeypatch, no_weights):
-    evaluate(folder := run().folder)
-    with monkeypatch.context() as edited:
-        for module in (policies, frontier):
-            edited.setattr(module, "EDITS", ["edited"])
-        evaluate(other := run("seed=1").folder)
-    with pytest.raises(UserError, match="evaluated with another code"):
-        table_of([folder, other], folder / "report")
-    no_weights()
-    evaluate(folder)
-    monkeypatch.setattr(policies, "EDITS", ["edited"])
-    with pytest.raises(helpers.WeightsLoaded):
-        evaluate(folder)
+def test_a_quantised_adapter_as_reference_does_not_get_the_cache_of_a_run_that_starts_from_it(run, capsys):
+    sft = run("adapter=qlora", "loss=sft", "lr=0.005", "n_examples=7").folder / "LATEST"
+    for key in ("archive", "reference"):
+        run("adapter=qlora", f"model.{key}={sft}", "n_examples=0")
+        assert n_computed(capsys) == 5

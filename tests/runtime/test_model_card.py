@@ -11,7 +11,6 @@ from markdown_it import MarkdownIt
 
 from leandpo import checksums
 from leandpo.model.weights import Source
-from leandpo.runtime.checkpoints import Progress
 from leandpo.runtime.model_card import ModelCard
 from merge import merge
 
@@ -37,11 +36,11 @@ def test_each_checkpoint_says_how_it_was_made_and_the_last_how_it_did(run, tiny,
     done = run("eval_every=14", "loss.beta=0.25", "warmup_steps=0.1", f"model.reference={tiny(seed=1)}")
     (front, early), (_, last) = card_in(done.folder / "step-14"), card_in(done.folder / "LATEST")
     assert front == {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["leandpo", "dpo"]}
-    facts = [f"Start weights: the local `{tiny().name}`", f"Reference: the local `{tiny(seed=1).name}`"]
-    facts += ["loss.beta: 0.25", "0.02 for SGD, constant after a warm-up of 1 update", f"`torch {torch.__version__}`"]
+    facts = [f'start weights: "the local {tiny().name}"', f'reference: "the local {tiny(seed=1).name}"']
+    facts += ["loss.beta: 0.25", "lr: 0.02", f'"torch": "{torch.__version__}"']
     assert all(fact in text for fact in facts for text in (early, last))
-    assert "Updates: 2 of the run's 3, on 14 examples" in early and "loss/eval" not in early
-    assert "Updates: 3 of the run's 3" in last and f"loss/eval: {done.series('loss/eval')[-1]:.4g}" in last
+    assert "2 of the run's 3 updates, on 14 examples" in early and "loss/eval" not in early
+    assert "3 of the run's 3" in last and f"loss/eval: {done.series('loss/eval')[-1]:.4g}" in last
     assert not any(part in last for part in [str(tmp_path.parent), "worker_timeout", "sources.", "online."])
     assert checksums.read(done.folder / "LATEST")["README.md"] == checksums.hash_of(done.folder / "LATEST/README.md")
 
@@ -57,16 +56,15 @@ def test_an_adapter_and_a_reward_model_say_what_opens_them(run, tmp_path):
 
 def test_a_moving_reference_and_a_users_tokenizer_template_and_trainer_are_named(job_of, tiny, tmp_path):
     def text_of(job):
-        ModelCard(job, 1, False).write(tmp_path, Progress())
+        ModelCard(job, False).write(tmp_path, "1 update", {})
         return card_in(tmp_path)[1]
 
     plain = text_of(job := job_of())
-    assert "Reference: the start weights\n" in plain
-    assert not any(name in plain for name in ["Tokenizer:", "Chat template:", "Trainer:"])
+    assert not any(name in plain for name in ["tokenizer:", "chat template:", "trainer._target_"])
     job.config.reference_update.every, job.config.trainer._target_ = 2, "mine.Curriculum"
     job.config.model.chat_template, job.config.model.tokenizer_name_or_path = "chatml", "owner/tokenizer"
-    facts = ["then following the policy", "Tokenizer: `owner/tokenizer`", "Chat template: set for this run"]
-    assert all(fact in text_of(job) for fact in [*facts, "Trainer: `mine.Curriculum`"])
+    facts = ["reference_update.every: 2", "owner/tokenizer", "chat template:"]
+    assert all(fact in text_of(job) for fact in [*facts, "mine.Curriculum"])
 
 
 def test_only_names_on_the_hub_are_in_the_front_matter(job_of, tmp_path, monkeypatch):
@@ -79,14 +77,14 @@ def test_only_names_on_the_hub_are_in_the_front_matter(job_of, tmp_path, monkeyp
     def write(name, start, adapter="none"):
         job.config.adapter.name = adapter
         (tmp_path / name).mkdir(parents=True)
-        ModelCard(replace(job, policy=start, reference=None), 1, False).write(tmp_path / name, Progress())
+        ModelCard(replace(job, policy=start, reference=None), False).write(tmp_path / name, "1 update", {})
         return card_in(tmp_path / name)
 
     front, text = write("sft/LATEST", Source("owner/model"))
     assert (front["base_model"], front["datasets"]) == ("owner/model", ["Anthropic/hh-rlhf", "owner/pairs"])
-    assert "`owner/model` at commit `0abc`" in text and "the local `mine`" in text
+    assert "owner/model (the base at commit 0abc)" in text and "the local mine" in text
     front, text = write("dpo", Source("sft/LATEST"))
-    assert front["base_model"] == "owner/model" and "Start weights: the local `sft/LATEST`" in text
+    assert front["base_model"] == "owner/model" and 'start weights: "the local sft/LATEST"' in text
     assert write("lora", Source("owner/model"), "lora")[0]["base_model"] == "owner/model"
     for name, other_weights in {"a": Source("sft/LATEST"), "b": Source("owner/model", "sft/LATEST/policy.pt")}.items():
         assert "base_model" not in write(name, other_weights, "lora")[0]
@@ -100,9 +98,9 @@ def test_a_users_text_stays_text_and_no_secret_is_in_it(job_of, pairs, tmp_path,
     job = job_of(f"+hub.hf_token={TOKEN}", "+api_key=short", "+note=in-the-environment")
     job.config.exp_name, job.config.note = f"{text} {TOKEN}", f"{text} in-the-environment"
     job.config.datasets, job.config.loss.name = [str(shutil.copytree(pairs, tmp_path / text))], text
-    ModelCard(job, 1, False).write(tmp_path, Progress())
+    ModelCard(job, False).write(tmp_path, "1 update", {})
     front, body = card_in(tmp_path)
-    assert front["tags"] == ["leandpo"] and body.count("<b>") == 5 and "\x1b" not in body
+    assert front["tags"] == ["leandpo"] and body.count("<b>") == 4 and "\x1b" not in body
     assert not any(secret in body for secret in [TOKEN, "short", "in-the-environment"])
     html = MarkdownIt().render(body)
     assert html.count("<h1>") == 1 and not any(tag in html for tag in ["<b>", "<a ", "<hr", "<secret>"])

@@ -273,11 +273,11 @@ def test_a_loss_that_learns_from_ties_imitates_none_of_them(online, run, tiny):
     assert max(change.abs().max() for change in changes(actual.weights(), tiny()).values()) < 1e-6
 
 
-def test_the_report_averages_seeds_and_draws_their_rewards(online, run, tmp_path):
+def test_the_report_averages_seeds_and_draws_their_rewards(online, run, drawn, tmp_path):
     folders = [str(run(*online, "shuffle=true", "n_examples=5", f"seed={seed}").folder) for seed in (0, 1)]
     report_script.report(folders, tmp_path / "report", None, {})
     assert "| dpo | 2 | 5 |" in (tmp_path / "report/results.md").read_text()
-    assert (tmp_path / "report/reward_train.png").exists()
+    assert "reward_train" in drawn
 
 
 def test_a_resumed_run_knows_of_other_prompts_and_of_another_reward_function(online, run, tmp_path, monkeypatch):

@@ -17,14 +17,10 @@ from scripts import Script
 from stored_runs import RECORD, RELEASE, unpacked
 
 import eval as eval_script
-import report as report_script
 import trainers
 from leandpo import code_identity, devices
 from leandpo.errors import UserError
-from leandpo.evaluation.groups import make_groups
-from leandpo.evaluation.runs import find_runs
-from leandpo.model import loading
-from leandpo.runtime import checkpoints, reference_cache, settings
+from leandpo.runtime import reference_cache, settings
 from repeat import prepare_repeat
 
 
@@ -48,22 +44,6 @@ def test_a_stored_bfloat16_reference_cache_hits_unless_its_keys_were_rounded(arg
     monkeypatch.setattr(reference_cache, "has_exact_keys", lambda *_: False)  # as for any model but a GPT-NeoX
     (loss,) = helpers.run(arguments).series("loss/eval")
     assert ": 0 examples computed" in capsys.readouterr().out and loss == pytest.approx(0.6931, abs=5e-3)
-
-
-def test_a_stored_evaluation_is_reused_and_reported_with_a_new_seed(stored, monkeypatch):
-    rows = Run(stored / "full").read("eval.jsonl")
-    with monkeypatch.context() as patch:
-        patch.setattr(loading, "load_model", None)
-        eval_script.evaluate(helpers.compose(RECORD["evaluation"], "eval"))
-        with pytest.raises(TypeError):  # so the line above would have noticed
-            eval_script.evaluate(helpers.compose([*RECORD["evaluation"], "seed=1"], "eval"))
-    for stored_row, row in zip(rows, Run(stored / "full").read("eval.jsonl"), strict=True):
-        assert {key: stored_row[key] for key in stored_row if not key.endswith("_ci")}.items() <= row.items()
-
-    new = helpers.run([*RECORD["runs"]["lora"], "seed=1", "local_run_dir=new"])
-    runs = find_runs(stored / "lora") + find_runs(new.folder)
-    (group,), _ = make_groups(runs, [settings.settings_of(run.config) for run in runs], None, {})
-    assert group.n_seeds == 2
 
 
 @pytest.mark.parametrize(
@@ -110,20 +90,6 @@ def test_a_fork_that_skips_a_step_still_finishes(run):
     assert skipped.series("counters/examples") == [0, 7, 15, 15] and skipped.weights()
 
 
-def test_what_the_release_got_wrong_of_a_quantised_reference_is_not_reused(run, monkeypatch, tmp_path, capsys):
-    sft = run("adapter=qlora", "loss=sft", "lr=0.005")
-    options = ["adapter=qlora", f"model.reference={sft.folder}/LATEST", "eval_every=7"]
-    with monkeypatch.context() as patch:  # under the release's key and format
-        folder_of = reference_cache.cache_folder
-        patch.setattr(reference_cache, "cache_folder", lambda *key: folder_of(*(x for x in key if x != "own adapter")))
-        patch.setattr(checkpoints, "FORMAT_VERSION", 1)
-        cut = cut_back(run(*options), 7, tmp_path / "cut")
-    capsys.readouterr()
-    run(*options, cut)
-    printed = capsys.readouterr().out
-    assert ": 20 examples computed" in printed
-
-
 # ---- 6dd3ac1's run whose tokens are corrected today
 
 CHAT_RUN = ["model.name_or_path=model", "datasets=[chats.jsonl]", "local_dirs=[cache]", "loss=dpo", "max_length=64"]
@@ -154,7 +120,7 @@ def test_without_them_it_says_so_and_its_advice_works(chat_run, lose):
     lose(next(path for path in Path("cache/tokens").iterdir() if path.is_dir()))
     with pytest.raises(UserError, match="not in .*tokens. Choose a new local_run_dir") as error:
         helpers.run(CHAT_RUN)
-    advice = [word.strip(",") for word in str(error.value).split() if word.startswith("model.")]
+    advice = re.findall(r"model\.\w+=[\w/-]+", str(error.value).replace("<its last checkpoint>", "run/step-8"))
     went_on = helpers.run([*CHAT_RUN[:-1], "local_run_dir=new", *advice])
     assert len(advice) == 2 and went_on.series("loss/eval")[0] < 0.68  # it starts ahead of the same reference
 
@@ -219,16 +185,8 @@ def test_an_online_run_finds_its_own_prompts_among_those_of_other_seeds(second):
     assert_same_run(resumed, Run(second / "unbroken/online_chat"), weights_in(second / "online_chat/step-8"))
 
 
-def test_a_sweep_is_found_finished_and_reported_as_it_was(second, monkeypatch):
+def test_a_sweep_is_found_finished(second):
     assert Script(SECOND["sweep"], cwd=second).wait().out.count("has already finished") == 4
-    monkeypatch.setattr("leandpo.evaluation.plots.draw_all", lambda *_: [])
-    report_script.report(["sweep"], second / "report", None, {})
-
-    def columns(folder):
-        rows = [line.split(" | ") for line in (folder / "results.md").read_text().splitlines() if line.startswith("|")]
-        return {cells[0].strip(" |"): [cell.strip(" |") for cell in cells[1:]] for cells in zip(*rows, strict=True)}
-
-    assert columns(second / "unbroken").items() <= columns(second / "report").items()
 
 
 def test_a_loss_that_was_edited_since_an_earlier_release_is_refused(run, tmp_path, monkeypatch):

@@ -25,8 +25,9 @@ from stored_runs import LORA, RECORD, merged, swap_five_rows, table_of
 import trainers
 from leandpo import redaction
 from leandpo.errors import UserError
-from leandpo.runtime import checkpoints, provenance
+from leandpo.runtime import provenance
 from leandpo.runtime.folders import read_config
+from leandpo.runtime.state import State
 from repeat import prepare_repeat
 
 # Put together here, so that this file holds nothing that looks like a secret.
@@ -278,6 +279,7 @@ def test_a_loader_that_the_user_types_is_run_wherever_it_lies(with_loader):
         ("loss._target_", "run0.theirs.Loss", "it lies in"),
         ("trainer._target_", "antigravity_is_not_here.__main__.x", "no function's name"),
         ("loss.beta", {"_target_": "os.mkdir", "path": "made"}, "it may name any function"),
+        ("online.reward_function", "os.system", "the standard library"),
         ("model.trust_remote_code", True, "ran its model's own code"),
         ("exp_name", "${oc.env:HOME}", "calls a resolver"),
     ],
@@ -340,9 +342,9 @@ def test_state_that_is_no_tensor_is_loaded_only_if_it_is_plain(arguments, tmp_pa
     def work(job):
         optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
         for name, state in {"plain": "text", "code": MakesAFolder(tmp_path / "made")}.items():
-            checkpoints.save_training_state(tmp_path / name, {}, optimizer, WithText(state))
-        checkpoints.load_training_state(tmp_path / "plain", {}, optimizer, WithText(""))
-        checkpoints.load_training_state(tmp_path / "code", {}, optimizer, WithText(""))
+            State({}, WithText(state), optimizer, {}).save(tmp_path / name, {})
+        for name in ("plain", "code"):
+            State({}, WithText(""), optimizer, {}).load(tmp_path / name)
 
     with pytest.raises(UserError, match="cannot resume from .*code: Weights only load failed"):
         helpers.run_with(arguments(), work)
@@ -391,11 +393,11 @@ def test_names_with_accents_and_spaces_work_as_typed(arguments, pairs, tmp_path)
 
 
 def test_a_key_that_nothing_reads_gets_a_warning(arguments):
-    read = ["+address=here", "+hub.hf_token=x", "+root=a", "exp_name=${root}", "++model.tf32=true"]
+    read = ["+address=here", "+hub.hf_token=x", "++model.tf32=true"]
     unread = ["+ema.decay=0.9", "+trainer.dropout=1"]
     script = Script(arguments(*unread, *read, "trainer._target_=test_run_folder.Talkative", "n_examples=0")).wait()
     warnings = [line.partition("the key ")[2] for line in script.out.splitlines() if "nothing reads" in line]
-    assert script.status == 0 and [line.partition(",")[0] for line in warnings] == ["ema", "trainer.dropout"]
+    assert script.status == 0 and [line.partition(",")[0] for line in warnings] == ["ema.decay", "trainer.dropout"]
     assert "Did you mean n_prompts?" in Script(["+n_prompt=1"], "eval.py").error()
 
 
@@ -423,7 +425,7 @@ def test_an_escaped_interpolation_stays_text(arguments, tmp_path, monkeypatch):
     folder = tmp_path / "${seed}"
     config, card = read_config(folder), (folder / "LATEST/README.md").read_text()
     assert (config.exp_name, config.model.chat_template_kwargs.note) == ("${seed} 0", "${oc.env:PLACE}")
-    assert "# `${seed} 0`" in card and '"${oc.env:PLACE}"' in card
+    assert '"${seed} 0"' in card and '"${oc.env:PLACE}"' in card
     assert not [file for file in folder.rglob("*") if file.is_file() and b"the reader's own" in file.read_bytes()]
     shutil.rmtree(folder / "LATEST")
     assert "Resuming from" in Script(command).wait().out
@@ -444,7 +446,7 @@ def test_a_value_that_looked_like_a_secret_does_not_stop_a_resume(key, value, ru
     [
         ("loss.bta=0.2", "no key 'loss.bta'. Did you mean loss.beta?"),
         ("+loss.bta=0.2", "Did you mean beta?"),
-        ("trainer.cp_size=2", "It comes with trainer=FSDPTrainer."),
+        ("trainer.cp_size=2", "It comes with another choice of trainer=."),
         ("batchsize=2", "Did you mean batch_size?"),
         ("model.chat_template_kwargs={a:1}", "with a plus: +model.chat_template_kwargs.NAME="),
         ("+learning_rate=1e-3", "nothing reads the key learning_rate. Did you mean lr?"),

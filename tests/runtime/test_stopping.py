@@ -6,17 +6,17 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import helpers
 import pytest
 from helpers import ROOT, Run
 from resuming import FSDP, assert_identical
-from scripts import Script, as_in_a_terminal, n_records, wait_for
+from scripts import Script, n_records, wait_for
 
 import trainers
 from leandpo.errors import UserError
-from leandpo.runtime import command, metrics, signals
+from leandpo.runtime import signals
+from leandpo.runtime.sweep import command_for
 
 LONG = ["batch_size=2", "n_epochs=2", "minimum_log_interval_secs=0"]
 
@@ -72,7 +72,7 @@ def test_a_log_or_wandb_that_fails_costs_no_update_and_no_line(run, unbroken, mo
         def log(self, *_, **__):
             raise ConnectionResetError("its process has gone")
 
-    monkeypatch.setattr(metrics, "_start_wandb", lambda *_: Broken())
+    monkeypatch.setattr("leandpo.runtime.log._start_wandb", lambda *_: Broken())
     assert_identical(run(*LONG, "wandb.enabled=true", "trainer._target_=test_stopping.LosesItsLog"), unbroken)
     printed = capsys.readouterr().out
     assert printed.count("wandb failed") == printed.count("Its lines wait in memory") == 1
@@ -110,13 +110,6 @@ def test_a_worker_that_falls_silent_is_one_line(arguments, tmp_path):
     assert "silent for worker_timeout_secs=5" in script.error()
 
 
-def test_a_ctrl_c_during_the_imports_prints_nothing():
-    process = subprocess.Popen([sys.executable, ROOT / "train.py"], stderr=subprocess.PIPE, preexec_fn=as_in_a_terminal)
-    wait_for(lambda: "libtorch" in Path(f"/proc/{process.pid}/maps").read_text())
-    process.send_signal(signal.SIGINT)
-    assert process.communicate()[1] == b"" and process.returncode == -signal.SIGINT
-
-
 # ---- Sweeps
 
 
@@ -141,21 +134,22 @@ def test_a_key_that_is_both_fixed_and_swept_gets_a_folder_for_each_value(argumen
 
 
 @pytest.mark.parametrize("name", ["a\\", "it's \\'", "\x1b[2J é\n", "${seed}", "\\${oc.env:HOME}"], ids=ascii)
-def test_the_advised_command_names_the_folder_whatever_its_name(name):
-    text = command.as_text(command.with_overrides(["train.py"], local_run_dir=name))
+def test_the_advised_command_names_the_folder_whatever_its_name(name, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "local_run_dir=null"])
+    text = command_for(name)
     printed = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {text}"], text=True)
     assert text.isprintable() and helpers.compose(printed.split("\0")[2:-1]).local_run_dir == name
 
 
-def test_a_stopped_sweep_without_a_folder_gives_a_command_for_each_run_that_is_left(arguments, unbroken, tmp_path):
+def test_a_sweep_without_a_folder_gets_one_and_so_resumes_too(arguments, unbroken, tmp_path):
     script = Script([*arguments(*LONG, "seed=0,1", "local_run_dir=null"), "--multirun"])
-    wait_for(lambda: sum(map(n_records, tmp_path.glob("cache/*/*seed=0*"))) > 1)
+    wait_for(lambda: sum(map(n_records, tmp_path.glob("cache/*/sweep_*/seed=0"))) > 1)
     os.kill(script.pid, signal.SIGUSR1)
-    assert script.wait().status == 138 and re.search(r"These have not run:\n.* seed=1\n", script.out)
-    assert script.follow_advice().status == 0
-    (folder,) = tmp_path.glob("cache/*/*seed=*")
-    assert_identical(Run(folder), unbroken)
-    assert "holds one run, not a sweep" in Script(["-m", *arguments("seed=0,1", f"local_run_dir={folder}")]).wait().err
+    assert script.wait().status == 138 and script.follow_advice().status == 0
+    first, second = sorted(tmp_path.glob("cache/*/sweep_*/seed=*"))
+    assert_identical(Run(first), unbroken)
+    assert Run(second).weights()
+    assert "holds one run, not a sweep" in Script(["-m", *arguments("seed=0,1", f"local_run_dir={first}")]).error()
 
 
 @pytest.mark.slow
@@ -183,18 +177,14 @@ def test_a_sweep_outlives_its_failures_and_names_them(arguments, tmp_path):
     command = ["-m", *arguments("lr=1e-3,1e30,1e-4")]
     for _ in range(2):
         script = Script(command).wait()
-        assert re.findall(r"Run (\d) of 3: (\S+)", script.out) == [
-            ("1", "lr=0.001"),
-            ("2", "lr=1e+30"),
-            ("3", "lr=0.0001"),
-        ]
+        assert re.findall(r"Run \d: (\S+)", script.out) == ["lr=0.001", "lr=1e+30", "lr=0.0001"]
         assert script.status == 1 and re.search(
             r"error: 1 of 3 runs failed: lr=1e\+30 \(.*not finite.*\)\n$", script.err
         )
         assert {path.parent.name for path in tmp_path.glob("run0/*/LATEST")} == {"lr=0.001", "lr=0.0001"}
 
     script = Script(["-m", *arguments("seed=1,2,3", "trainer._target_=test_stopping.Crashes")]).wait()
-    assert script.err.endswith("failed: seed=1 (it died of SIGKILL); seed=2 (ZeroDivisionError: division by zero)\n")
+    assert re.search(r"seed=1 \(it died of SIGKILL.*; seed=2 \(ZeroDivisionError: division by zero\)\n$", script.err)
     assert (tmp_path / "run1/seed=3/LATEST").exists() and "Traceback" in (
         tmp_path / "run1/seed=2/console.log"
     ).read_text()

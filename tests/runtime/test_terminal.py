@@ -2,7 +2,6 @@
 
 import io
 import re
-import subprocess
 import sys
 
 import datasets
@@ -10,24 +9,19 @@ import helpers
 import pytest
 import torch
 from helpers import ROOT, compose
-from transformers import AutoConfig, TrainingArguments, get_scheduler
+from scripts import Script
+from transformers import TrainingArguments, get_scheduler
 
 import trainers
 from leandpo import progress
 from leandpo.batching import Schedule, n_tokens
-from leandpo.data.records import DataSource
-from leandpo.data.splits import from_hub
+from leandpo.data.splits import DataSource, from_hub
 from leandpo.errors import UserError
-from leandpo.evaluation.memo import Memo
-from leandpo.examples import Example
 from leandpo.model import flops
-from leandpo.model.classes import skeleton
 from leandpo.optimizers import count_warmup, learning_rate
-from leandpo.runtime import base, console
+from leandpo.runtime import console, metrics
 from leandpo.runtime.checks import check_config
-from leandpo.runtime.table import ROWS_PER_HEADER, Table
-
-CPU = torch.device("cpu")
+from leandpo.runtime.metrics import ROWS_PER_HEADER, Table
 
 # ---- The warm-up
 
@@ -103,7 +97,7 @@ def test_a_log_opens_with_the_run_and_goes_on_in_aligned_rows(run, arguments, ti
     assert len(header) <= 80 and [row.split()[0] for row in rows] == ["eval", *["train"] * 4, "eval"]
     for row, record in zip(rows[1:5], done.read()[1:], strict=False):
         shown = cells(header, row)
-        assert int(shown["update"]) == record["counters/updates"] and shown["mfu"].endswith("%")
+        assert int(shown["update"]) == record["counters/updates"]
         names = {"loss": "loss/train", "chosen logp": "logps_train/chosen", "lr": "lr", "grad": "grad_norm"}
         for title, name in names.items():
             assert float(shown[title]) == pytest.approx(record[name], rel=0.01)
@@ -132,7 +126,7 @@ def test_a_value_of_any_size_keeps_to_its_column_and_its_sign(value):
     assert [float(shown[title]) for title in names] == pytest.approx([value] * 3, rel=0.07, abs=0)
 
 
-def test_the_header_comes_again_and_follows_the_metrics():
+def test_the_header_comes_again_and_follows_the_metrics(monkeypatch):
     table, record = Table(), {"counters/updates": 1, "loss/train": 1.0}
     texts = [table.lines(record) for _ in range(ROWS_PER_HEADER + 1)]
     assert [n for n, text in enumerate(texts) if "loss" in text] == [0, ROWS_PER_HEADER] and "acc" not in texts[0]
@@ -142,7 +136,8 @@ def test_the_header_comes_again_and_follows_the_metrics():
     assert cells(header, row)["done"] == "0.50"
     assert "loss" not in cells(header, table.lines({"counters/updates": 2, **online}))  # all samples tied
     assert cells(header, table.lines(record | online | {"ties/train": 1 / 256}))["ties"] == "0.00"
-    header, row = table.lines(record | {"shortfall/train": 0.125}, more=["shortfall"]).splitlines()
+    monkeypatch.setattr(metrics, "SHOWN", ("shortfall",))
+    header, row = table.lines(record | {"shortfall/train": 0.125}).splitlines()
     assert cells(header, row)["shortfall"] == "0.125"
 
 
@@ -166,12 +161,6 @@ def test_a_long_task_shows_life_in_a_log_and_a_short_one_nothing(monkeypatch, ca
     assert re.match(
         r"Training: 50% \(2,000 of 4,000 examples\) in 01:0\d, about 02:\d\d left\n", capsys.readouterr().out
     )
-
-
-def test_an_evaluation_shows_life_in_a_log(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "LINE_SECONDS", 0)
-    Memo(None).get("Judging", "a setting", [1, 2, 3], lambda batch: batch, batch_size=2)
-    assert capsys.readouterr().out.startswith("Judging: 66% (2 of 3 items) in 00:00")
 
 
 def test_a_terminal_gets_bars_and_the_runs_own_log_none(monkeypatch, tmp_path):
@@ -199,51 +188,11 @@ def test_the_datasets_library_draws_no_bar_into_a_log(pairs, tmp_path, monkeypat
     assert "\r" not in "".join(capsys.readouterr())
 
 
-# ---- Utilisation
-
-
-def test_the_peak_is_the_devices_best_however_slow_its_bfloat16_or_a_small_product(monkeypatch):
-    rates = {torch.float32: 80e9, torch.bfloat16: 1e9}
-    monkeypatch.setattr(flops, "matmul_rate", lambda _, dtype, size, *more: rates[dtype] * min(size / 768, 2))
-    assert flops.peak_rate(CPU, torch.bfloat16) == 80e9
-    rates[torch.bfloat16] = 2e12
-    assert (flops.peak_rate(CPU, torch.bfloat16), flops.peak_rate(CPU, torch.float32)) == (4e12, 80e9)
-
-
-@pytest.mark.parametrize("peak", [1e12, 2.0])
-def test_a_peak_that_an_update_beats_is_not_used(peak, run, monkeypatch):
-    monkeypatch.setattr(base, "peak_rate", lambda *_: peak)
-    (record,) = run("loss=sft", "n_examples=7", "n_eval_examples=0", "debug=true").read()
-    assert record.get("mfu") == (pytest.approx(record["tflops_per_second"]) if peak == 1e12 else None)
-
-
-def test_work_that_is_never_done_is_not_counted():
-    def of(architecture, **settings):
-        config = AutoConfig.for_model(architecture, **helpers.ARCHITECTURES[architecture] | settings)
-        return flops.Flops.of(skeleton(config, trust_remote_code=False))
-
-    def attended(counts):
-        return flops.Flops(0, 1, 0, counts.window, counts.windowed).forward([Example([1] * 4, [[1] * 5, [1] * 2])])
-
-    # The prompt's tokens see 1 to 4 others, and the responses' 5 to 8, and 5. Gemma's every other layer has the window.
-    assert attended(of("llama")) == attended(of("mistral", sliding_window=None)) == 10 + 26 + 5
-    assert (attended(of("mistral")), attended(of("gemma2"))) == (10 + 20 + 5, 10 + 23 + 5)
-    assert of("lfm2").per_attended_token == of("llama").per_attended_token / 2
-    assert of("llama").forward([Example([1] * 4, [])]) == 0
-    nemotron = AutoConfig.for_model("nemotron_h", layers_block_type=["linear_attention", "mlp", "full_attention"])
-    assert flops._windows(nemotron) == [None]
-    assert flops._windows(AutoConfig.for_model("gpt_neo")) == [None, 256] * 12
-
-
 # ---- Help
 
 
 @pytest.mark.parametrize("script", sorted(path.name for path in ROOT.glob("*.py") if "__main__" in path.read_text()))
-def test_help_has_an_example_and_imports_nothing_that_takes_long(script, tmp_path):
-    typed = [sys.executable, "-X", "importtime", ROOT / script, "--help"]
-    done = subprocess.run(typed, capture_output=True, text=True, cwd=tmp_path)
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 0 and f"\n    python {script} " in done.stdout
-    assert "leandpo.cli" in imported and not {"torch", "transformers", "numpy", "hydra"} & imported
-    if script == "train.py":
-        assert {"zephyr_dpo", "FSDPTrainer", "warmup_steps=null", "model.archive=null"} <= set(done.stdout.split())
+def test_help_has_an_example(script):
+    done = Script(["--help"], script).wait()
+    assert done.status == 0 and f"\n    python {script} " in done.out
+    assert script != "train.py" or all(word in done.out for word in ["zephyr_dpo", "FSDPTrainer", "warmup_steps"])

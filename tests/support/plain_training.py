@@ -13,12 +13,11 @@ from helpers import ROOT, WORDS, plain_model
 from torch.nn.utils.rnn import pad_sequence
 
 from leandpo import loss_config
-from leandpo.batching import Schedule
+from leandpo.batching import Schedule, with_random_columns
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.lists import Lists
 from leandpo.loss_config import build_for_model
 from leandpo.losses import Responses
-from leandpo.random_columns import with_random_columns
 from trainers import BasicTrainer
 
 EXAMPLES = f"hydra.searchpath=[file://{ROOT / 'examples'}]"  # what --config-dir does

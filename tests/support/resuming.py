@@ -8,6 +8,7 @@ import torch
 
 FSDP = ["trainer=FSDPTrainer", "n_workers=2"]
 TP = ["trainer=TensorParallelTrainer", "n_workers=2"]
+# Six updates over two epochs, with optimiser state and a schedule that a resumed run has to get right.
 SIX = ["n_epochs=2", "eval_every=7", "optimizer=AdamW", "lr=2e-3", "+optimizer_kwargs.eps=1e-3", "lr_schedule=cosine"]
 
 

@@ -142,7 +142,12 @@ def is_written_whole(tokenizer: Any, row: dict[str, Any]) -> bool:
 def outcome(name: str, tokenizer: Any, row: dict[str, Any], folder: Path, score_turns: str = "last") -> str:
     """One of "scored", "counted: <why>" and "WRONG: <how>"."""
     (folder / "row.jsonl").write_text(json.dumps(row))
-    options = {"datasets": [str(folder / "row.jsonl")], "n_eval_examples": 0, "max_length": 20_000, "max_responses": None}
+    options = {
+        "datasets": [str(folder / "row.jsonl")],
+        "n_eval_examples": 0,
+        "max_length": 20_000,
+        "max_responses": None,
+    }
     config: Any = OmegaConf.create({"sources": {}, "max_prompt_length": None, "score_turns": score_turns, **options})
     try:
         with redirect_stdout(StringIO()) as report:

@@ -1,18 +1,22 @@
-"""What a model needs beside its weights, carried from the start model to each checkpoint."""
+"""A model or adapter as other tools open it: its weights, its tokenizer, and the start model's side files."""
 
 import json
-from collections.abc import Mapping
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import is_offline_mode, snapshot_download, try_to_load_from_cache
-from transformers import GenerationConfig, PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from leandpo.chat_template import stop_token_ids
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
-from leandpo.files import read_json
+from leandpo.files import follow_umask, read_json
+from leandpo.model import adapters, reward_head
+from leandpo.model.classes import skeleton
+from leandpo.model.loading import skipped_weights
 from leandpo.model.weights import Source, has_tokenizer
-from leandpo.stop_tokens import stop_token_ids
 
 GENERATION_CONFIG, PROCESSORS_TEMPLATE = "generation_config.json", "chat_template.json"
 # Converters such as llama.cpp's read these, and transformers no longer saves them.
@@ -25,37 +29,60 @@ LEFT_BEHIND = [
 ]
 
 
-def read(source: Source, tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
-    """By name. A run keeps them in memory, so that no save depends on the network or on the start model's folder."""
+class Export:
+    """It reads what it needs of the start model at once, so that no save depends on that folder or on the network."""
+
+    def __init__(
+        self, source: Source, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, peft_model: Any = None
+    ) -> None:
+        self.source, self.model, self.tokenizer, self.peft_model = source, model, tokenizer, peft_model
+        self.side_files = _side_files(source, tokenizer)
+        self.skipped_weights = {} if peft_model else skipped_weights(source, model)
+
+    def write(self, folder: Path, weights: dict[str, Tensor], head: dict[str, Tensor], reading: dict[str, Any]) -> None:
+        """`weights` are gathered. A reward model has a `head` too, and its way of `reading` a text."""
+        if self.peft_model:
+            adapters.save_adapter(self.peft_model, weights, folder, self.source.base)
+        else:
+            # An unsharded stand-in knows the names and ties that the hub's files use.
+            dtype = next(iter(weights.values())).dtype
+            stand_in: Any = skeleton(self.model.config, self.source.trust_remote_code, dtype)
+            # Whatever transformers renamed or restacked as it loaded the model is undone, and nothing else.
+            stand_in._weight_conversions = getattr(self.model, "_weight_conversions", None)
+            stand_in.generation_config = GenerationConfig()
+            stand_in.save_pretrained(folder, state_dict=weights | self.skipped_weights | head)
+            if reading:
+                reward_head.describe_as_classifier(folder, self.tokenizer, reading)
+        self.tokenizer.save_pretrained(folder)
+        for name, content in self.side_files.items():
+            if name == GENERATION_CONFIG or not (folder / name).exists():
+                (folder / name).write_bytes(content)
+        follow_umask(folder)
+
+
+def _side_files(source: Source, tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     for name in filter(None, [source.base, source.adapter]):
-        files |= _read(name, SETTINGS, LEFT_BEHIND)
+        files |= _read(name, SETTINGS)
     if hasattr(source.config(), "auto_map") or any(b'"auto_map"' in content for content in files.values()):
-        files |= _read(source.base, ["*.py"], [])
-    files |= _read(tokenizer.name_or_path, VOCABULARY, LEFT_BEHIND)
+        files |= _read(source.base, ["*.py"])
+    files |= _read(tokenizer.name_or_path, VOCABULARY)
     with_template = [name for name in files if name.endswith(".json") and b'"chat_template"' in files[name]]
-    if (with_template or PROCESSORS_TEMPLATE in files) and not _has_own_template(source, tokenizer):
-        for name in with_template:  # a processor would prefer theirs to the one that was trained
-            files[name] = _without_template(files[name])
+    if with_template and not _has_own_template(source, tokenizer):  # a processor would prefer theirs to the trained one
+        for name in with_template:
+            settings = {key: value for key, value in json.loads(files[name]).items() if key != "chat_template"}
+            files[name] = json.dumps(settings, indent=2).encode()
         files.pop(PROCESSORS_TEMPLATE, None)
-    files[GENERATION_CONFIG] = json.dumps(_generation_settings(source, tokenizer, files), indent=2).encode()
-    return files
+    return files | {GENERATION_CONFIG: json.dumps(_generation_settings(source, tokenizer, files), indent=2).encode()}
 
 
-def write(folder: Path, files: Mapping[str, bytes]) -> None:
-    """After the model and the tokenizer, whose own files stay."""
-    for name, content in files.items():
-        if name == GENERATION_CONFIG or not (folder / name).exists():
-            (folder / name).write_bytes(content)
-
-
-def _read(name: str, wanted: list[str], unwanted: list[str]) -> dict[str, bytes]:
+def _read(name: str, wanted: list[str]) -> dict[str, bytes]:
     def is_among(file: Path, patterns: list[str]) -> bool:
-        return any(fnmatch(file.name, pattern) for pattern in patterns)
+        return file.is_file() and any(fnmatch(file.name, pattern) for pattern in patterns)
 
     folder = Path(name) if Path(name).is_dir() else _download(name, wanted)
-    files = [file for file in sorted(folder.iterdir()) if file.is_file()] if folder else []
-    return {file.name: file.read_bytes() for file in files if is_among(file, wanted) and not is_among(file, unwanted)}
+    files = [file for file in sorted(folder.iterdir()) if is_among(file, wanted)] if folder else []
+    return {file.name: file.read_bytes() for file in files if not is_among(file, LEFT_BEHIND)}
 
 
 def _download(name: str, wanted: list[str]) -> Path | None:
@@ -77,11 +104,6 @@ def _has_own_template(source: Source, tokenizer: PreTrainedTokenizerBase) -> boo
     return own is not None and own.chat_template == tokenizer.chat_template
 
 
-def _without_template(settings: bytes) -> bytes:
-    kept = {key: value for key, value in json.loads(settings).items() if key != "chat_template"}
-    return json.dumps(kept, indent=2).encode()
-
-
 def _generation_settings(source: Source, tokenizer: PreTrainedTokenizerBase, files: dict[str, bytes]) -> dict:
     """As plain JSON: transformers refuses to save many published settings, such as a temperature without do_sample."""
     if GENERATION_CONFIG in files:
@@ -96,7 +118,5 @@ def _generation_settings(source: Source, tokenizer: PreTrainedTokenizerBase, fil
     stops = settings.get("eos_token_id")
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
     settings["eos_token_id"] = list(dict.fromkeys([*stops, *stop_token_ids(tokenizer)]))
-    for key in ("bos_token_id", "pad_token_id"):
-        if settings.get(key) is None:
-            settings[key] = getattr(tokenizer, key)
-    return settings
+    ends = {key: getattr(tokenizer, key) for key in ("bos_token_id", "pad_token_id") if settings.get(key) is None}
+    return settings | ends
