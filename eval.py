@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import product
 from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
@@ -21,15 +22,15 @@ from filelock import FileLock
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from leandpo.data.messages import transcript
-from leandpo.data.prompts import Prompt, TokenizedPrompt, default_new_tokens, encode_prompts
+from leandpo.data.prompts import Prompt, default_new_tokens, encode_prompts
 from leandpo.data.records import stable_hash
-from leandpo.errors import UserError, whole_number
+from leandpo.errors import UserError, refuse_if, whole_number
 from leandpo.evaluation import policies, runs
 from leandpo.evaluation.held_out import HeldOut
 from leandpo.evaluation.intervals import summarize, with_margin
 from leandpo.evaluation.judge import Judge, points_for_a
 from leandpo.evaluation.memo import FILE_NAME, Memo
-from leandpo.evaluation.policies import Policy, open_policy, rewards_of
+from leandpo.evaluation.policies import Policy, Questions, open_policy, rewards_of
 from leandpo.evaluation.reward_function import reward_from
 from leandpo.evaluation.rewards import RewardModel
 from leandpo.evaluation.runs import MEASURES, Row, Run
@@ -63,46 +64,38 @@ class Plan:
     run: Run
     policies: dict[int, Policy]  # by examples seen
     reference: Policy | None
-    questions: list[TokenizedPrompt]
-    opponent_questions: list[TokenizedPrompt]  # the same prompts, in the opponent's tokens
+    questions: Questions
+    opponent_questions: Questions  # the same prompts, in the opponent's tokens
     max_new_tokens: int
 
 
 class Evaluator:
     def __init__(self, options: DictConfig, memo: Memo) -> None:
         self.options, self.memo, self.held_out = options, memo, HeldOut(options)
-        temperatures, sizes = listed(options.temperatures), listed(options.best_of)
-        if not temperatures or not all(type(each) in (int, float) and 0 <= each < math.inf for each in temperatures):
-            raise UserError(f"a temperature must be a number from 0 up, and there must be one: not {temperatures}")
+        temperatures = listed(options.temperatures)
+        are_numbers = all(type(each) in (int, float) and 0 <= each < math.inf for each in temperatures or [None])
+        refuse_if(not are_numbers, f"a temperature must be a number from 0 up, not {options.temperatures}")
         self.temperatures = list(dict.fromkeys(map(float, temperatures)))
-        self.sizes = sorted({whole_number("best_of", n, 1) for n in sizes})
-        has_reward, picks = (options.reward_model, options.reward_function) != (None, None), self.sizes != [1]
-        for is_mistake, message in [
-            (not sizes or self.sizes[-1] > 4096, "best_of needs one or more numbers from 1 to 4,096"),
-            (options.best_of_model and not picks, "best_of_model has nothing to pick from: add best_of=[1,4,16]"),
-            (
-                picks and not (has_reward or options.best_of_model),
-                "best_of needs a reward to pick by, or best_of_model",
-            ),
-            (options.judge.base_url and not options.judge.model, "judge.base_url is set, but not judge.model"),
-            (options.against and not (has_reward or options.judge.model), "against needs a reward or judge.model"),
-            (options.run and options.output, "a run has its own output: its folder"),
-            (options.include_start and not options.run, "include_start needs run=: a model has no start weights"),
-        ]:
-            if is_mistake:
-                raise UserError(message)
+        self.sizes = sorted({whole_number("best_of", n, 1) for n in listed(options.best_of)})
+        refuse_if(not self.sizes or self.sizes[-1] > 4096, "best_of needs one or more numbers from 1 to 4,096")
+        refuse_if(options.best_of_model and self.sizes == [1], "best_of_model has nothing to pick from: set best_of")
+        refuse_if(options.judge.base_url and not options.judge.model, "judge.base_url is set, but not judge.model")
+        refuse_if(options.run and options.output, "a run has its own output, which is its folder")
+        refuse_if(options.include_start and not options.run, "include_start needs run=: a model has no start weights")
         self.reward = self.picker = reward_from(options)
         if options.best_of_model is not None:
             own: Any = OmegaConf.merge(options, {"reward_label": None, "reward_input": None})
             self.picker = RewardModel(own, key="best_of_model")
         self.judge = None if options.judge.model is None else Judge(options.judge)
+        refuse_if(self.sizes != [1] and not self.picker, "best_of needs a reward to pick by, or best_of_model")
+        refuse_if(options.against and not (self.reward or self.judge), "against needs a reward or judge.model")
         self.opponent = None if options.against is None else find_opponent(options)
 
     def plan(self, run: Run) -> Plan:
-        options, n_new, opponent = self.options, self.options.max_new_tokens, self.opponent
-        files = [*run.folder.glob("eval_samples/step-*"), *run.folder.glob("alpaca_eval/step-*")]
-        if not (runs.read_results(run.folder) or (run.folder / FILE_NAME).exists()) and files:
-            raise UserError(f"{files[0]} was not written by eval.py, whose samples have such names: rename it")
+        options = self.options
+        if not (runs.read_results(run.folder) or (run.folder / FILE_NAME).exists()):
+            for file in [*run.folder.glob("eval_samples/step-*"), *run.folder.glob("alpaca_eval/step-*")]:
+                raise UserError(f"{file} was not written by eval.py, whose samples have such names: rename it")
         last = open_policy(run, options)
         by_examples = {0: trained_with(run, "start weights", last)} if options.include_start else {}
         for examples, folder in [] if options.last_only else list(run.checkpoints.items())[:-1]:
@@ -115,32 +108,35 @@ class Evaluator:
             kind = "reference" if "reference" in run.config.run_info.fingerprints else "start weights"
             reference = trained_with(run, kind, last)
             positions = min(positions, reference.positions)  # as in training. Another must not shorten the samples
+        plan = Plan(run, by_examples, reference, *self.questions(run, last, positions))
+        if reference and max(len(each.tokens) + each.room for each in plan.questions) > reference.positions:
+            raise UserError(f"reference={options.reference} has {reference.positions} positions: lower max_new_tokens")
+        return plan
 
-        prompts = self.held_out.prompts(last, run if run.checkpoints else None)
-        prompts, rivals = self.held_out.unseen(prompts, filter(None, [last, opponent])), []
+    def questions(self, run: Run, policy: Policy, positions: int) -> tuple[Questions, Questions, int]:
+        """Ours, the opponent's, and the most tokens in a sample."""
+        n_wanted, n_new, opponent = self.options.n_prompts, self.options.max_new_tokens, self.opponent
+        prompts = self.held_out.prompts(policy, run if run.checkpoints else None)
+        prompts, theirs = self.held_out.unseen(prompts, filter(None, [policy, opponent])), Questions()
         if opponent:
-            rivals = encode_prompts(opponent.encoder, prompts, len(prompts), n_new, opponent.positions)
-            prompts = [rival.prompt for rival in rivals]
-        most_new = n_new or default_new_tokens(last.encoder, prompts)
-        questions = encode_prompts(last.encoder, prompts, options.n_prompts, n_new, positions, room=most_new)
-        if not questions:
-            raise UserError(f"{run.folder} has no held-out prompt: name others with datasets=[...]")
-        if reference and (longest := max(len(q.tokens) + q.room for q in questions)) > reference.positions:
-            problem = f"has {reference.positions} positions, and a prompt with its sample up to {longest} tokens"
-            raise UserError(f"reference={options.reference} {problem}: lower max_new_tokens, or name another")
-        if self.judge and not opponent and all(question.prompt.chosen is None for question in questions):
-            raise UserError("the data has no chosen responses to judge against: name a run or model with against=")
-        for model in (each for each in (self.reward, self.picker) if isinstance(each, RewardModel)):
-            for question in questions:
+            theirs = encode_prompts(opponent.encoder, prompts, len(prompts), n_new, opponent.positions)
+            prompts = [each.prompt for each in theirs]
+        most_new = n_new or default_new_tokens(policy.encoder, prompts)
+        ours = encode_prompts(policy.encoder, prompts, n_wanted, n_new, positions, room=most_new)
+        refuse_if(not ours, f"{run.folder} has no held-out prompt: name others with datasets=[...]")
+        print(f"{run.folder}: n_prompts={n_wanted} takes {len(ours):,} of {len(prompts):,} prompts")
+        has_rivals = opponent or any(each.prompt.chosen is not None for each in ours)
+        refuse_if(self.judge and not has_rivals, "the data has no chosen responses to judge against: set against=")
+        for model, question in product({self.reward, self.picker}, ours):
+            if isinstance(model, RewardModel):
                 model.texts_for(question.prompt, "")  # its template may refuse the prompt
         if opponent:  # the side with less room would lose for that
-            by_key = {rival.prompt.key: rival for rival in rivals}
-            rivals = [by_key[question.prompt.key] for question in questions]
-            for index, rival in enumerate(rivals):
-                room = min(questions[index].room, opponent.positions - len(rival.tokens))
-                questions[index], rivals[index] = replace(questions[index], room=room), replace(rival, room=room)
-        print(f"{run.folder}: n_prompts={options.n_prompts} takes {len(questions):,} of {len(prompts):,} prompts")
-        return Plan(run, by_examples, reference, questions, rivals, most_new)
+            by_key = {each.prompt.key: each for each in theirs}
+            theirs = [by_key[each.prompt.key] for each in ours]
+            for index, rival in enumerate(theirs):
+                room = min(ours[index].room, opponent.positions - len(rival.tokens))
+                ours[index], theirs[index] = replace(ours[index], room=room), replace(rival, room=room)
+        return ours, theirs, most_new
 
     def evaluate(self, plan: Plan) -> None:
         self.memo.move_to(plan.run.folder)
@@ -259,8 +255,8 @@ def named_reference(options: DictConfig, run: Run, last: Policy) -> Policy:
     reference = Policy(source, run.config, last.tokenizer)
     source.check_whole()
     check_base(source, options.allow_other_base)
-    if not (vocabulary_of(source) or {}).items() <= last.tokenizer.get_vocab().items():
-        raise UserError(f"reference={options.reference} has another vocabulary than {last.folder}")
+    fits = (vocabulary_of(source) or {}).items() <= last.tokenizer.get_vocab().items()
+    refuse_if(not fits, f"reference={options.reference} has another vocabulary than {last.folder}")
     return reference
 
 

@@ -18,14 +18,15 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from leandpo.data.layouts import known_columns
-from leandpo.data.prompts import Prompt, TokenizedPrompt, encode_prompts, in_order, read_sides
+from leandpo.data.prompts import Prompt, encode_prompts, in_order, read_sides
 from leandpo.data.records import stable_hash
 from leandpo.data.splits import MADE_WITH
-from leandpo.errors import UserError
+from leandpo.errors import UserError, refuse_if
+from leandpo.evaluation import policies
 from leandpo.evaluation.held_out import HeldOut
 from leandpo.evaluation.intervals import MOST_UNUSABLE
 from leandpo.evaluation.memo import Memo
-from leandpo.evaluation.policies import Policy, Sample, check_options, named_runs, open_only_policy, rewards_of
+from leandpo.evaluation.policies import Policy, Questions, Sample
 from leandpo.evaluation.reward_function import Reward, RewardFunction, reward_from
 from leandpo.evaluation.runs import Row, Run, claiming, run_of, write_lines
 from leandpo.evaluation.workers import workers
@@ -34,19 +35,18 @@ from utils import run_with_hydra
 
 FOR_SPEED = ("batch_size", "sampling_tokens", "n_workers", "local_dirs")
 BY_CONTENT = ("run", "output", "model", "datasets", "sources", "allow_other_base", "reward_model", "reward_function")
-Questions = list[TokenizedPrompt]
 
 
 def write_pairs(options: DictConfig) -> None:
-    check_options(options)
-    if type(options.temperature) not in (int, float) or not 0 < options.temperature < math.inf:
-        raise UserError("temperature must be one number above 0, or a prompt's samples would all be the same")
-    if options.pairs not in ("all", "best_worst", "list"):
-        raise UserError(f"pairs must be all, best_worst or list, not {options.pairs!r}")
-    if not ((reward := reward_from(options)) or options.pairs == "list") or options.output is None:
-        raise UserError("set output=<a folder>, and reward_model= or reward_function=. Only pairs=list needs no reward")
-    runs, output = named_runs(options), Path(str(options.output)).expanduser()
-    policy = open_only_policy(runs, options)
+    policies.check_options(options)
+    is_warm = type(options.temperature) in (int, float) and 0 < options.temperature < math.inf
+    refuse_if(not is_warm, "temperature must be one number above 0, or a prompt's samples would all be the same")
+    refuse_if(options.pairs not in ("all", "best_worst", "list"), "pairs must be all, best_worst or list")
+    refuse_if(options.output is None, "set output=<a folder for the pairs>")
+    reward = reward_from(options)
+    refuse_if(not reward and options.pairs != "list", "set reward_model or reward_function, or else pairs=list")
+    runs, output = policies.named_runs(options), Path(str(options.output)).expanduser()
+    policy = policies.open_only_policy(runs, options)
     test, train = find_questions(policy, runs[0], options)
     record: Any = redacted_tree(OmegaConf.to_container(options, resolve=True))
     record = {key: value for key, value in record.items() if key not in FOR_SPEED}
@@ -59,14 +59,12 @@ def write_pairs(options: DictConfig) -> None:
     with workers(options.n_workers) as map_batches, claiming(output / MADE_WITH, record, "train.jsonl", BY_CONTENT):
         if (output / "train.jsonl").exists():  # a run that trains on them can only be resumed while they stay the same
             return print(f"{output} already holds these pairs.")
-        if (output / "test.jsonl").exists():
-            raise UserError(f"{output} holds a test.jsonl but no train.jsonl: rename or delete that file")
+        refuse_if((output / "test.jsonl").exists(), f"{output} holds a test.jsonl but no train.jsonl: move that file")
         memo, rows = Memo(output, map_batches), {}
         for name, questions in {"test.jsonl": test, "train.jsonl": train}.items():
             print(f"{output / name}, from {len(questions):,} prompts:")
             rows[name] = make_rows(policy, reward, questions, options, memo)
-        if not rows["train.jsonl"]:
-            raise UserError("no prompt gave two samples with different rewards: raise temperature or n_samples")
+        refuse_if(not rows["train.jsonl"], "no prompt's samples differ in their reward: raise temperature or n_samples")
         for name in filter(rows.get, rows):  # train.jsonl last, as it marks the folder done
             write_lines(output / name, rows[name])
 
@@ -88,11 +86,9 @@ def find_questions(policy: Policy, run: Run, options: DictConfig) -> tuple[Quest
     return test, train
 
 
-def make_rows(
-    policy: Policy, reward: Reward | None, questions: Questions, options: DictConfig, memo: Memo
-) -> list[Row]:
+def make_rows(policy: Policy, reward: Reward | None, questions: Questions, options: DictConfig, memo: Memo) -> list:
     samples = policy.sample(questions, options.temperature, range(options.n_samples), options, memo)
-    rewards, is_function = rewards_of(samples, reward, memo), isinstance(reward, RewardFunction)
+    rewards, is_function = policies.rewards_of(samples, reward, memo), isinstance(reward, RewardFunction)
     n_unscored, n_samples = sum(scores.count(None) for scores in rewards), sum(map(len, samples))
     if n_unscored > MOST_UNUSABLE * n_samples:
         problem = f"{n_unscored:,} of {n_samples:,} samples are too long for the reward model, with their prompts"

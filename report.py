@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 from leandpo import checksums
 from leandpo.cli import one_line_errors, parser_for
-from leandpo.errors import UserError
+from leandpo.errors import UserError, refuse_if
 from leandpo.evaluation import tables
 from leandpo.evaluation.groups import Group, make_groups
 from leandpo.evaluation.results import comparable_results, say
@@ -30,8 +30,7 @@ def report(
     ignore_code: bool = False,
     baseline: str | None = None,
 ) -> None:
-    if find_spec("matplotlib") is None:
-        raise UserError('figures need matplotlib: in the checkout, run pip install ".[plots]"')
+    refuse_if(not find_spec("matplotlib"), 'figures need matplotlib: in the checkout, run pip install ".[plots]"')
     from leandpo.evaluation import plots
 
     runs = list({run.folder.resolve(): run for each in folders for run in find_runs(each, with_models=True)}.values())

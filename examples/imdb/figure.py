@@ -29,7 +29,7 @@ def draw(sft: Path, tuned: Path, methods: Sequence[str], output: Path) -> None:
     for method in methods:
         for group in groups_in(tuned / method):
             seeds = f", {len(group.runs)} seeds" if len(group.runs) > 1 else ""
-            trained[method + group.label.removeprefix(group.runs[0].config.loss.name) + seeds] = last_point(group)
+            trained[method + group.label.removeprefix(group.loss) + seeds] = last_point(group)
     samples = samples_file(sft, {"examples": picked[-1].last, "temperature": 1.0, "best_of": picked[-1].best_of})
     best = optimum.frontier(np.array([line["rewards"] for line in read_lines(samples)]))
 

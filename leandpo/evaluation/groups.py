@@ -4,14 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 from leandpo.data.records import stable_hash
 from leandpo.errors import UserError
 from leandpo.evaluation.intervals import Estimate, mean_of_seeds
-from leandpo.evaluation.results import FINISHED, Point, Result, Table, sampled_table, say, training_table
+from leandpo.evaluation.results import FINISHED, JUDGED, Curves, Result, curves_of, say
 from leandpo.evaluation.runs import MEASURES, Run
 from leandpo.runtime.folders import read_config
 from leandpo.runtime.settings import settings_of, without_places
@@ -25,17 +24,12 @@ Settings = dict[str, Any]
 class Group:
     label: str
     runs: Sequence[Run]  # in the order of their seeds. A start model has none
-    sampled: Table
-    trained: Table
+    curves: Curves
     best_of: int = 1
 
-    @cached_property
-    def curves(self) -> dict[str, dict[int, Estimate]]:
-        """By metric and examples seen."""
-        curves: dict[str, dict[int, Estimate]] = {}
-        for point, value in (self.trained | self.sampled).items():
-            curves.setdefault(point.metric, {})[point.examples] = value
-        return curves
+    @property
+    def loss(self) -> str:
+        return str(self.runs[0].config.loss.get("name", "loss"))
 
     @property
     def last(self) -> int:
@@ -47,7 +41,7 @@ class Group:
 
 
 def make_groups(runs: list[Run], results: list[Result], renames: dict[str, str], ignore_code: bool) -> list[Group]:
-    """The start models come first. The best of N samples is another policy, so it has no training curves."""
+    """The start models come first."""
     setups = same_setups(runs, ignore_code)
     labels = [renamed(label, renames) for label in make_labels([settings for settings, _ in setups])]
     groups = []
@@ -59,17 +53,18 @@ def make_groups(runs: list[Run], results: list[Result], renames: dict[str, str],
         label = f"{label} ({seeds[0].folder})" if labels.count(label) > 1 else label
         for n in sorted({1, *(each.row["best_of"] for each in results if each.is_shown and each.run in seeds)}):
             name = label if n == 1 else f"{label}, best of {n}"
-            by_seed = [[each for each in results if each.run is run and each.row["best_of"] == n] for run in seeds]
-            trained = averaged(name, list(map(training_table, seeds))) if n == 1 else {}
-            groups.append(Group(name, seeds, averaged(name, list(map(sampled_table, by_seed))), trained, n))
+            groups.append(Group(name, seeds, averaged(name, [curves_of(run, results, n) for run in seeds]), n))
     return [*start_groups(groups, renames), *groups]
 
 
-def averaged(label: str, tables: list[Table]) -> Table:
-    shared = set.intersection(*map(set, tables))
-    if any(len(table) > len(shared) for table in tables):
+def averaged(label: str, seeds: list[Curves]) -> Curves:
+    points = [{(name, x) for name, curve in each.items() for x in curve} for each in seeds]
+    if any(each != points[0] for each in points):
         say(f"{label}: its seeds were not all measured at the same points, and only the shared ones are shown.")
-    return {point: mean_of_seeds([table[point] for table in tables]) for point in sorted(shared)}
+    curves: Curves = {}
+    for name, x in sorted(set.intersection(*points)):
+        curves.setdefault(name, {})[x] = mean_of_seeds([each[name][x] for each in seeds])
+    return curves
 
 
 def same_setups(runs: list[Run], ignore_code: bool) -> list[tuple[Settings, list[Run]]]:
@@ -119,26 +114,26 @@ def start_groups(groups: list[Group], renames: dict[str, str]) -> list[Group]:
 
 
 def start_group(label: str, groups: list[Group]) -> Group:
-    def agree(values: list[Estimate]) -> bool:
-        return all(math.isclose(a.mean, b.mean, rel_tol=1e-4, abs_tol=1e-4) for a, b in pairwise(values))
-
     def at_start(name: str) -> list[Estimate]:
         return [group.curves[name][0] for group in groups if 0 in group.curves.get(name, {})]
 
-    fullest = max(groups, key=lambda group: sum(Point(name, 0) in group.sampled for name in MEASURES))
-    sampled = {point: value for point, value in fullest.sampled.items() if point.examples == 0}
-    has_samples, trained = any(group.sampled for group in groups), {}
-    if has_samples and not sampled:
+    def agree(name: str) -> bool:
+        return all(math.isclose(a.mean, b.mean, rel_tol=1e-4, abs_tol=1e-4) for a, b in pairwise(at_start(name)))
+
+    fullest = max(groups, key=lambda group: sum(0 in group.curves.get(name, {}) for name in MEASURES))
+    own, has_samples = fullest.curves, any(FINISHED in group.curves for group in groups)
+    curves = {name: {0: own[name][0]} for name in (*MEASURES, JUDGED, FINISHED) if 0 in own.get(name, {})}
+    if has_samples and not curves:
         say(f"{label}: it has not been sampled. Run eval.py with include_start=true.")
-    if not all(agree(at_start(name)) for name in MEASURES):
-        cause = "as under another precision, template, reference or seed of eval.py"
-        say(f"{label}: the runs measured it differently, {cause}. This row is the start of {fullest.label}.")
+    if not all(map(agree, MEASURES)):
+        say(f"{label}: the runs measured it differently, as in another precision. This row is {fullest.label}'s start.")
+    curves |= {name: own[name] for name in own.keys() & {"win_rate after 0"}}
     for name in filter(at_start, ["rewards_eval/accuracies", *([] if has_samples else ["reward/eval", "loss/eval"])]):
-        if agree(found := at_start(name)) and len(found) == sum(name in group.curves for group in groups):
-            trained[Point(name, 0)] = found[0]
+        if agree(name) and len(at_start(name)) == sum(name in group.curves for group in groups):
+            curves[name] = {0: at_start(name)[0]}
         else:
             say(f"{label}: the runs' {name} differ before training, or some have none, so this row has none.")
-    return Group(label, [], sampled, trained)
+    return Group(label, [], curves)
 
 
 def make_labels(settings: list[Settings]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from leandpo.data.prompts import Prompt
-from leandpo.errors import UserError, printable
+from leandpo.errors import UserError, printable, refuse_if
 from leandpo.evaluation.intervals import MOST_UNUSABLE
 from leandpo.evaluation.memo import Memo
 
@@ -30,26 +30,18 @@ def points_for_a(reply: str | None) -> float | None:
     return {"a": 1.0, "tie": 0.5, "b": 0.0}[found[1].lower()] if found else None
 
 
-def has_verdict(reply: str | None) -> bool:
-    return points_for_a(reply) is not None
-
-
 class Judge:
     def __init__(self, options: DictConfig) -> None:
-        if find_spec("openai") is None:
-            raise UserError('a judge needs the openai package: in the checkout, run pip install ".[judge]"')
+        refuse_if(not find_spec("openai"), 'a judge needs openai: in the checkout, run pip install ".[judge]"')
         import openai
 
         self.key = os.environ.get("OPENAI_API_KEY", "").strip()
         base_url = options.base_url or os.environ.get("OPENAI_BASE_URL")
-        if not (self.key or base_url):
-            raise UserError("set OPENAI_API_KEY in the environment, or judge.base_url to a server that needs no key")
-        if not (self.key.isascii() and self.key.isprintable()):
-            raise UserError("OPENAI_API_KEY holds a character that no key has")
+        refuse_if(not (self.key or base_url), "set OPENAI_API_KEY, or judge.base_url to a server that needs no key")
+        refuse_if(not re.fullmatch("[ -~]*", self.key), "OPENAI_API_KEY holds a character that no key has")
         try:
             self.client = openai.OpenAI(api_key=self.key or "none", base_url=base_url, max_retries=options.max_retries)
-            if self.client.base_url.scheme not in ("http", "https"):
-                raise ValueError
+            refuse_if(self.client.base_url.scheme not in ("http", "https"), "no scheme")
         except Exception:  # of a kind that belongs to the client's HTTP library, and that may quote the address
             raise UserError("judge.base_url is not an address like http://localhost:8000/v1") from None
         request = OmegaConf.to_container(options.request) if OmegaConf.is_dict(options.request) else {}
@@ -65,25 +57,26 @@ class Judge:
                 texts = {"prompt": prompt.text, "response_a": a.strip(), "response_b": b.strip()}
                 material = json.dumps(texts, ensure_ascii=False, indent=1)
                 messages.append(INSTRUCTIONS.format(question=self.question, material=material))
-        refused_in_a_row = 0
+        shortest, in_a_row = min(messages, key=len, default=""), 0
 
         def ask_all(batch: list[str]) -> list[str | None]:
-            nonlocal refused_in_a_row
+            nonlocal in_a_row
             if self.problem:  # of the batch before, whose other replies are kept by now
                 return [None] * len(batch)
             replies = list(pool.map(self.ask, batch))
-            refused_in_a_row = refused_in_a_row + len(batch) if set(replies) == {None} else 0
+            in_a_row = in_a_row + len(batch) if set(replies) == {None} else 0  # refusals
             # The longest come first, and may just be too long for it. The shortest tells.
-            is_suspect = refused_in_a_row > max(1, self.n_parallel - 1, MOST_UNUSABLE * len(messages))
-            if is_suspect and not self.problem and self.ask(min(messages, key=len)) is None:
+            if in_a_row > max(1, self.n_parallel - 1, MOST_UNUSABLE * len(messages)) and self.ask(shortest) is None:
                 self.problem = self.problem or REFUSED
             return replies
 
+        def is_final(reply: str | None) -> bool:
+            return points_for_a(reply) is not None
+
         causes = [[[str(self.client.base_url), self.request], message] for message in messages]
         with ThreadPoolExecutor(self.n_parallel) as pool:
-            replies = memo.get("Judging", causes, messages, ask_all, self.n_parallel, is_final=has_verdict)
-        if self.problem or set(replies) == {None}:
-            raise UserError(f"the judge {self.problem or REFUSED}. Finished verdicts are kept")
+            replies = memo.get("Judging", causes, messages, ask_all, self.n_parallel, is_final=is_final)
+        refuse_if(self.problem or set(replies) == {None}, f"the judge {self.problem or REFUSED}. Its verdicts are kept")
         return list(zip(replies[0::2], replies[1::2], strict=True))
 
     def ask(self, message: str) -> str | None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from leandpo.batching import in_batches
 from leandpo.files import writing_to
 from leandpo.progress import progress_of
 
@@ -50,7 +51,7 @@ class Memo:
         self._keep(values)
         by_length = sorted(range(len(items)), key=lambda index: -len(texts[index]))  # for less padding
         missing = list({keys[index]: items[index] for index in by_length if keys[index] not in values}.items())
-        batches = [dict(missing[start : start + batch_size]) for start in range(0, len(missing), batch_size)]
+        batches = list(map(dict, in_batches(missing, batch_size)))
         answers = self.map_batches(compute, [list(batch.values()) for batch in batches], models or {})
         with progress_of(what, "item", total=len(missing), brief=True) as bar:
             for batch, answer in zip(batches, answers, strict=True):

@@ -15,7 +15,6 @@ from matplotlib.figure import Figure
 
 from leandpo.evaluation.groups import Group
 from leandpo.evaluation.intervals import Estimate
-from leandpo.evaluation.results import BY_TEMPERATURE
 from leandpo.evaluation.tables import one_line
 
 WIDTH, HEIGHT = 3.3, 2.3  # inches, without the legend
@@ -53,11 +52,11 @@ def draw_all(groups: list[Group], folder: Path) -> list[str]:
     """Returns the figures' names."""
     figures: dict[tuple[str, str, str], list[Line]] = defaultdict(list)  # by name and axes
     n_starts = sum(not group.runs for group in groups)
-    losses = {group.runs[0].config.loss.get("name") for group in groups if group.runs and group.trained}
+    losses = {group.loss for group in groups if group.runs and group.curves.keys() & {"loss/train", "loss/eval"}}
     for number, group in enumerate(groups, -n_starts):
         for name, x_label, y_label, points in lines_of(group):
             if name.startswith("loss_") and len(losses) > 1:  # they share no scale
-                name += "_" + re.sub(r"\W", "_", str(group.runs[0].config.loss.get("name", "loss")))
+                name += "_" + re.sub(r"\W", "_", group.loss)
             figures[name, x_label, y_label].append((number, group.label, points))
     for (name, x_label, y_label), lines in figures.items():
         draw(folder / name, x_label, y_label, lines, joined=name != "frontier_checkpoints")
@@ -70,13 +69,11 @@ def lines_of(group: Group) -> Iterator[tuple[str, str, str, XY]]:
         yield "frontier", KL_AXIS, "Reward", [(kl, reward)]
     if (length := group.final("length")) and (win_rate := group.final("win_rate")):
         yield "win_rate_length", AXES["length"], "Win rate", [(length, win_rate)]
-        rates = [(Estimate(t or 0), y) for (*key, t), y in group.sampled.items() if key == [BY_TEMPERATURE, group.last]]
-        if len(rates) > 1:
-            yield "win_rate_temperature", "Sampling temperature", "Win rate", rates
+        if len(rates := group.curves[f"win_rate after {group.last}"]) > 1:
+            yield "win_rate_temperature", "Sampling temperature", "Win rate", [(Estimate(t), rates[t]) for t in rates]
     curves = group.curves if group.runs else {}
-    if both := [
-        (kl, curves["reward"][at]) for at, kl in curves.get("kl", {}).items() if at in curves.get("reward", {})
-    ]:
+    kls, rewards = curves.get("kl", {}), curves.get("reward", {})
+    if both := [(kls[examples], rewards[examples]) for examples in kls if examples in rewards]:
         yield "frontier_checkpoints", KL_AXIS, "Reward", both
     for metric in filter(curves.get, AXES):
         yield metric.replace("/", "_"), "Examples seen", AXES[metric], list(thinned(curves[metric]))

@@ -17,10 +17,11 @@ from torch import Tensor
 
 from leandpo import code_identity, devices
 from leandpo.architecture import length_limit, max_positions
+from leandpo.batching import in_batches
 from leandpo.chat_template import stop_token_ids
 from leandpo.data.prompts import TokenizedPrompt, text_of
 from leandpo.data.tokenization import Encoder, Tokenizer, load_tokenizer
-from leandpo.errors import UserError, true_or_false, whole_number
+from leandpo.errors import UserError, refuse_if, true_or_false, whole_number
 from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.reward_function import Reward
 from leandpo.evaluation.runs import Run, find_runs
@@ -39,6 +40,7 @@ EDITS = code_identity.edits()  # of the code that makes samples and KLs
 LEAST = {"n_prompts": 1, "n_test_prompts": 0, "n_samples": 2, "max_new_tokens": 1, "batch_size": 1, "seed": 0}
 LEAST |= {"sampling_tokens": 1, "judge.n_parallel": 1, "judge.max_retries": 0}
 
+Questions = list[TokenizedPrompt]
 Draw = tuple[int, int, int, list[int]]  # the sample's room and number, and its prompt's id and tokens
 
 
@@ -84,12 +86,7 @@ class Policy:
         return {name: value for name, value in vars(self).items() if name != "encoder"}
 
     def sample(
-        self,
-        questions: list[TokenizedPrompt],
-        temperature: float,
-        draws: Sequence[int],
-        options: DictConfig,
-        memo: Memo,
+        self, questions: Questions, temperature: float, draws: Sequence[int], options: DictConfig, memo: Memo
     ) -> list[list[Sample]]:
         """For each question, one per draw. It depends on its prompt, the seed and the draw alone."""
         stops, seed = stop_token_ids(self.tokenizer), options.seed
@@ -97,13 +94,10 @@ class Policy:
         setting = [self.identity, stops, float(temperature)]
         causes = [[[*setting, room, seed, draw, *EDITS], prompt] for room, draw, *prompt in items]
         generate = partial(_generate, seed=seed, temperature=temperature, max_tokens=options.sampling_tokens)
-        drawn = iter(memo.get("Sampling", causes, items, generate, options.batch_size, {"policy": self}))
+        drawn = memo.get("Sampling", causes, items, generate, options.batch_size, {"policy": self})
         return [
-            [
-                Sample(q, ids, text_of(self.tokenizer, q, ids, stops), ids[-1] in stops)
-                for ids in islice(drawn, len(draws))
-            ]
-            for q in questions
+            [Sample(question, ids, text_of(self.tokenizer, question, ids, stops), ids[-1] in stops) for ids in own]
+            for question, own in zip(questions, in_batches(drawn, len(draws)), strict=True)
         ]
 
     def kls(self, reference: "Policy", samples: list[Sample], best_of: int, batch_size: int, memo: Memo) -> list[float]:
@@ -142,24 +136,21 @@ def check_options(options: DictConfig) -> None:
             whole_number(key, value, least)
     for key in ("include_start", "last_only", "allow_other_base", "model.trust_remote_code"):
         true_or_false(key, OmegaConf.select(options, key, default=False))
-    if "api_key" in options or "api_key" in options.get("judge", {}):
-        raise UserError("a key is no option, so that it is never saved: set OPENAI_API_KEY in the environment")
+    refuse_if("api_key" in {*options, *options.get("judge", {})}, "a key is never saved: export OPENAI_API_KEY")
 
 
 def named_runs(options: DictConfig) -> list[Run]:
     """Those under run= that have a checkpoint, or the model that is named in their place."""
     given = {str(key): value for key, value in options.model.items() if value is not None and value != {}}
-    if (options.run is None) == ("name_or_path" not in given):
-        raise UserError("give run=<a run, checkpoint or sweep>, or in place of it any model, as model.name_or_path=")
+    refuse_if((options.run is None) == ("name_or_path" not in given), "give either run= or model.name_or_path=")
     if options.run is None:
-        if options.datasets is None or options.output is None:
-            raise UserError("a model that is no run needs datasets=[...] for its prompts, and output=<folder>")
+        refuse_if(not (options.datasets and options.output), "model.name_or_path needs datasets=[...] and output=")
         return [as_run(given["name_or_path"], given, Path(str(options.output)).expanduser())]
-    if unread := given.keys() - {"trust_remote_code"}:
-        raise UserError(f"a run has its own model.{min(unread)}: leave it out, or give its checkpoint as name_or_path")
+    unread = ", ".join(given.keys() - {"trust_remote_code"})
+    refuse_if(unread, f"a run has its own model.{unread}: leave it out, or name its checkpoint as model.name_or_path")
     runs = find_runs(options.run)
-    if len(waiting := [str(run.folder) for run in runs if not run.checkpoints]) == len(runs):
-        raise UserError(f"{options.run} has no checkpoint")
+    waiting = [str(run.folder) for run in runs if not run.checkpoints]
+    refuse_if(len(waiting) == len(runs), f"{options.run} has no checkpoint")
     if waiting:
         print(f"Left out, with no checkpoint yet: {', '.join(waiting)}")
     return [run for run in runs if run.checkpoints]
@@ -221,13 +212,11 @@ def _kls(examples: list[Example], policy: Policy, reference: Policy) -> list[flo
     """Each sample's sum, over its positions, of the exact KL between the two next-token distributions."""
 
     def token_kl(logps: Tensor, reference_logps: Tensor) -> Tensor:  # two of [n, V], to [n]
-        if logps.shape != reference_logps.shape:
-            raise UserError("the reference has another number of tokens than the policy, so there is no KL")
+        refuse_if(logps.shape != reference_logps.shape, "the reference has another number of tokens than the policy")
         return (logps.exp() * (logps - reference_logps)).sum(1)
 
     terms = vocab_terms(token_kl, policy.scorer.logits(examples)[0], reference.scorer.logits(examples)[0])
-    if not terms.isfinite().all():
-        raise UserError(f"the KL of {policy.folder} is not finite")
+    refuse_if(not terms.isfinite().all(), f"the KL of {policy.folder} is not finite")
     return [part.sum().item() for part in by_example(terms.cpu().double(), examples)]
 
 

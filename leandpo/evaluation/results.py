@@ -1,9 +1,10 @@
-"""What training and eval.py stored, as one table of estimates for each run, and the rule for what may be compared."""
+"""What training and eval.py stored, as curves of estimates, and the rule for what may be compared."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from leandpo.data.records import stable_hash
 from leandpo.errors import UserError, printable
@@ -21,17 +22,9 @@ from leandpo.evaluation.runs import (
 from leandpo.model.checkpoint_info import read_progress
 from leandpo.runtime.metrics import METRICS, read_by_example
 
-JUDGED, FINISHED, BY_TEMPERATURE = "counters/judged", "counters/finished", "win rate by temperature"
+JUDGED, FINISHED = "counters/judged", "counters/finished"
 CONTEST = {"judge", "opponent", "response to beat"}  # the part of a basis that only a win rate rests on
-
-
-class Point(NamedTuple):
-    metric: str
-    examples: int
-    temperature: float | None = None  # only for BY_TEMPERATURE
-
-
-Table = dict[Point, Estimate]
+Curves = dict[str, dict[Any, Estimate]]  # by metric and examples seen. "win_rate after <examples>" is by temperature
 
 
 @dataclass
@@ -42,7 +35,7 @@ class Result:
     row: Row
     estimates: dict[str, Estimate]
     basis: dict[str, Any]  # how it was measured
-    is_shown: bool = False  # at the report's temperature
+    is_shown: bool  # at the report's temperature
 
     def __str__(self) -> str:
         return f"{self.run.folder} ({place_of(self.row)})"
@@ -54,14 +47,13 @@ def say(line: str) -> None:
 
 
 def comparable_results(runs: list[Run], temperature: float | None) -> list[Result]:
-    results = [read_result(run, row) for run in runs for row in read_results(run.folder) if is_current(run, row)]
-    found = sorted({result.row["temperature"] for result in results})
+    rows = [(run, row) for run in runs for row in read_results(run.folder) if is_current(run, row)]
+    found = sorted({row["temperature"] for _, row in rows})
     if temperature is None:
         temperature = found[0] if len(found) == 1 else 1.0
     if found and temperature not in found:
         raise UserError(f"nothing was evaluated at temperature {temperature:g}: give --temperature one of {found}")
-    for result in results:
-        result.is_shown = result.row["temperature"] == temperature
+    results = [read_result(run, row, is_shown=row["temperature"] == temperature) for run, row in rows]
     for run in runs:
         if found and not any(result.is_shown and result.run is run for result in results):
             say(f"{run.folder} has not been evaluated at temperature {temperature:g}.")
@@ -96,12 +88,12 @@ def is_current(run: Run, row: Row) -> bool:
     return True
 
 
-def read_result(run: Run, row: Row) -> Result:
+def read_result(run: Run, row: Row, is_shown: bool) -> Result:
     """Only results on the same prompts in the same order meet, so a line's number names its prompt."""
     basis = {key: row.get(key) for key in ("n_prompts", "prompts_hash", "max_new_tokens", "code")}
     basis["reward_model"] = row.get("reward_model_hash")
     basis |= {"best_of_model": row["picked_by_hash"]} if row["best_of"] > 1 else {}
-    result = Result(run, row, {FINISHED: Estimate(row["finished"])}, basis)
+    result = Result(run, row, {FINISHED: Estimate(row["finished"])}, basis, is_shown)
     lines = read_lines(samples_file(run.folder, row))
     for name, column in MEASURES.items():
         if row[name] is not None:
@@ -126,30 +118,31 @@ def have_mean(values: Values, mean: float) -> bool:
     return bool(known) and math.isclose(fmean(known), mean, rel_tol=1e-9, abs_tol=1e-9)
 
 
-def sampled_table(results: list[Result]) -> Table:
-    table = {}
-    for result in results:
+def curves_of(run: Run, results: list[Result], best_of: int) -> Curves:
+    """The best of N samples is another policy than the one that was trained, so it has no training curves."""
+    curves = training_curves(run) if best_of == 1 else defaultdict(dict)
+    for result in (each for each in results if each.run is run and each.row["best_of"] == best_of):
         examples = result.row["examples"]
-        if result.is_shown:
-            table |= {Point(name, examples): value for name, value in result.estimates.items()}
-        if "win_rate" in result.estimates:
-            table[Point(BY_TEMPERATURE, examples, result.row["temperature"])] = result.estimates["win_rate"]
-    return table
+        for name, value in result.estimates.items():
+            if result.is_shown:
+                curves[name][examples] = value
+            if name == "win_rate":
+                curves[f"win_rate after {examples}"][result.row["temperature"]] = value
+    return curves
 
 
-def training_table(run: Run) -> Table:
+def training_curves(run: Run) -> Curves:
     """Only the metrics of its evaluations have values by example, and so a ±."""
-    file, by_example, table = run.folder / METRICS, read_by_example(run.folder), Table()
+    file, by_example = run.folder / METRICS, read_by_example(run.folder)
     if run.checkpoints and file.stat().st_size < read_progress(run.last).log_sizes.get(METRICS, 0):
         say(f"WARNING: {file} is shorter than when {run.last.name} was saved, so its curves end early.")
+    curves: Curves = defaultdict(dict)
     for record in read_lines(file):
-        examples = record["counters/examples"]
-        columns = by_example.get(examples, {})
+        columns = by_example.get(examples := record["counters/examples"], {})
         for name, mean in record.items():
-            column = name.replace("_eval/", "/").removesuffix("/eval")
-            found = Estimate(mean)
+            column, found = name.replace("_eval/", "/").removesuffix("/eval"), Estimate(mean)
             if column != name and have_mean(values := columns.get(column, []), mean):
                 found = estimate(values, columns["counters/prompt"], bounds_of(name, values))
                 found = replace(found, basis=frozenset(columns.get("counters/example", [])))
-            table[Point(name, examples)] = found
-    return table
+            curves[name][examples] = found
+    return curves

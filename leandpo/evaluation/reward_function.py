@@ -4,9 +4,10 @@ import copy
 import importlib
 import inspect
 import os
+import re
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -17,7 +18,7 @@ from leandpo import code_identity
 from leandpo.data.prompts import Prompt
 from leandpo.data.records import stable_hash
 from leandpo.data.values import optional
-from leandpo.errors import UserError, did_you_mean
+from leandpo.errors import UserError, did_you_mean, refuse_if
 from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.rewards import LARGEST, RewardModel
 
@@ -27,8 +28,8 @@ class RewardFunction:
 
     def __init__(self, name: str) -> None:
         self.name, (path, _, own_name) = name, name.rpartition(".")
-        if own_name == "py" or not (own_name.isidentifier() and all(path.split("."))) or os.sep in path:
-            raise UserError(f"reward_function={name} is not module.function, such as rules.correct for one in rules.py")
+        is_dotted = re.fullmatch(r"([\w-]+\.)+\w+", name) and own_name != "py"
+        refuse_if(not is_dotted, f"reward_function={name} is not module.function, as rules.correct is for rules.py")
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # last, so that no file there stands in for a library
         try:
@@ -36,10 +37,9 @@ class RewardFunction:
         except (Exception, SystemExit) as error:
             source = f"importing {path} from the working directory or PYTHONPATH"
             raise UserError(f"reward_function={name}: {source} raised {_described(error, path)}") from None
-        self.function: Any = getattr(self.module, own_name, None)
-        if not callable(self.function):
-            hint = did_you_mean(own_name, vars(self.module))
-            raise UserError(f"reward_function={name}: {self.module} has no function {own_name}.{hint}")
+        self.function: Callable[..., Any] = getattr(self.module, own_name, NotImplemented)
+        hint = did_you_mean(own_name, vars(self.module))
+        refuse_if(not callable(self.function), f"reward_function: {self.module} has no function {own_name}.{hint}")
         try:
             inspect.signature(self.function).bind("prompt", "responses", "row")
         except TypeError:
@@ -77,8 +77,7 @@ Reward = RewardModel | RewardFunction
 def reward_from(options: DictConfig, device: torch.device | None = None) -> Reward | None:
     if options.reward_function is None:
         return None if options.reward_model is None else RewardModel(options, device)
-    if options.reward_model is not None:
-        raise UserError("reward_model and reward_function are both set: choose one")
+    refuse_if(options.reward_model is not None, "reward_model and reward_function are both set: choose one")
     return RewardFunction(str(options.reward_function))
 
 

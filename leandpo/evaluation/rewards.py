@@ -22,7 +22,7 @@ from leandpo.data.messages import ASSISTANT, transcript
 from leandpo.data.prompts import Prompt
 from leandpo.data.records import stable_hash
 from leandpo.data.tokenization import adds_bos
-from leandpo.errors import UserError
+from leandpo.errors import UserError, refuse_if
 from leandpo.evaluation.memo import Memo
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG
 from leandpo.model.precision import has_exact_keys
@@ -54,19 +54,16 @@ class RewardModel:
         config: Any = source.config()
         self.config, self.own_class = config, own_auto_class(config)
         self.is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
-        if self.own_class and not self.own_code:
-            raise UserError(f"{self.option} runs its own code: to allow it, model.trust_remote_code=true")
-        if not self.is_classifier and not self.own_class:
-            raise UserError(f"{self.option} is not a sequence classifier, so it has no trained reward head")
-        if (dtype := options.reward_dtype) not in ("float32", "bfloat16"):
-            raise UserError(f"reward_dtype must be float32 or bfloat16, not {dtype!r}")
+        if self.own_class:
+            refuse_if(not self.own_code, f"{self.option} runs its own code: to allow it, model.trust_remote_code=true")
+        refuse_if(not (self.is_classifier or self.own_class), f"{self.option} is not a sequence classifier")
+        refuse_if((dtype := options.reward_dtype) not in ("float32", "bfloat16"), "reward_dtype is float32 or bfloat16")
         self.dtype = "float32" if has_exact_keys(config, getattr(torch, dtype)) else dtype  # only a Scorer keeps those
         self.label = self.find_label(options.reward_label)
 
         with self.blamed():
             tokenizer: Any = AutoTokenizer.from_pretrained(self.name, trust_remote_code=self.own_code)
-        if not tokenizer.encode("a", add_special_tokens=False):
-            raise UserError(f"{self.option} holds no tokenizer")
+        refuse_if(not tokenizer.encode("a", add_special_tokens=False), f"{self.option} holds no tokenizer")
         self.tokenizer, tokenizer.padding_side, template = tokenizer, "right", tokenizer.chat_template
         self.input = options.reward_input or getattr(config, "reward_input", None) or ("chat" if template else "text")
         if self.input not in ("text", "pair", *(["chat", "as_given"] if template else [])):
@@ -95,8 +92,7 @@ class RewardModel:
     def find_label(self, wanted: object) -> int | None:
         labels = [str(self.config.id2label[index]).lower() for index in range(self.config.num_labels)]
         if len(labels) == 1 or not self.is_classifier:  # any config has two labels by default
-            if wanted is not None:
-                raise UserError(f"{self.name} has one output, which is the reward: leave reward_label out")
+            refuse_if(wanted is not None, f"{self.name} has one output, which is the reward: leave reward_label out")
             return None
         if (name := "positive" if wanted is None else str(wanted).lower()) not in labels:
             raise UserError(f"set reward_label to the class of {self.name} to reward, one of {', '.join(labels[:20])}")

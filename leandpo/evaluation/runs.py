@@ -10,9 +10,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 from omegaconf import DictConfig, OmegaConf
 
-from leandpo import checksums
+from leandpo import checksums, migrate
 from leandpo.data.records import stable_hash
-from leandpo.errors import UserError
+from leandpo.errors import UserError, refuse_if
 from leandpo.evaluation.intervals import MOST_UNUSABLE
 from leandpo.files import atomically, read_yaml
 from leandpo.model.checkpoint_info import FINAL, checkpoint_info, read_progress, step_folders
@@ -47,8 +47,7 @@ class Run:
 def find_runs(path: object, with_models: bool = False) -> list[Run]:
     """The run in a folder, the run of a checkpoint with only that checkpoint, or every run below a sweep's folder."""
     folder = Path(str(path)).expanduser()
-    if not folder.exists():
-        raise UserError(f"{path} does not exist: name a run's folder, a checkpoint in it, or a sweep's folder")
+    refuse_if(not folder.exists(), f"{path} does not exist: name a run, a checkpoint in it, or a sweep")
     folder = folder.parent if folder.name == "policy.pt" else folder
     if is_run(parent := folder.resolve().parent):
         run = _open(parent)
@@ -56,12 +55,10 @@ def find_runs(path: object, with_models: bool = False) -> list[Run]:
             return [Run(run.folder, run.config, own)]
     runs = [_open(file.parent) for file in sorted(folder.rglob(METRICS)) if is_run(file.parent)]
     for file in sorted(folder.rglob(MODEL_RECORD)) if with_models else []:
-        if not {"name", "identity"} <= set(record := read_yaml(file)):
-            raise UserError(f"{file} is damaged: evaluate the model again, into a new folder")
+        refuse_if({"name", "identity"} - set(record := read_yaml(file)), f"{file} is damaged: evaluate the model anew")
         config = {"seed": 0, "loss": {"name": record.name}, "run_info": {"fingerprints": {"model": record.identity}}}
         runs.append(Run(file.parent, OmegaConf.create(config), {}))
-    if not runs:
-        raise UserError(f"{path} holds no run: a run's folder has the config.yaml and {METRICS} that train.py wrote")
+    refuse_if(not runs, f"{path} holds no run: a run has the config.yaml and {METRICS} that train.py wrote")
     return runs
 
 
@@ -100,9 +97,8 @@ def unless_deleted(*folders: Path) -> Iterator[None]:
 def claiming(file: Path, record: Row, result: str, free: Sequence[str]) -> Iterator[None]:
     """Keep the file's folder for one command. Once it has its `result`, only the record's `free` keys may differ."""
     output = file.parent
-    is_ours = file.exists() and list(record)[-1] in read_yaml(file)  # a user's file may have that name
-    if not is_ours and (output.is_file() or any(output.glob("[!.]*"))):
-        raise UserError(f"output={output} exists and is not an empty folder")
+    if not (file.exists() and list(record)[-1] in read_yaml(file)):  # a user's file may have that name
+        refuse_if(output.is_file() or any(output.glob("[!.]*")), f"output={output} exists and is not an empty folder")
     output.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(output / ".output.lock", timeout=0).acquire()
@@ -112,9 +108,9 @@ def claiming(file: Path, record: Row, result: str, free: Sequence[str]) -> Itera
         if not (output / result).exists():
             write_text(file, OmegaConf.to_yaml(record))
         before: Any = OmegaConf.to_container(read_yaml(file))
-        if changed := ", ".join(key for key in record if key not in free and before.get(key) != record[key]):
-            changed = changed.replace("identity", "model, precision or template")
-            raise UserError(f"{output / result} was made with another {changed}: choose a new output")
+        changed = ", ".join(key for key in record if key not in free and before.get(key) != record[key])
+        changed = changed.replace("identity", "model, precision or template")
+        refuse_if(changed, f"{output / result} was made with another {changed}: choose a new output")
         yield
 
 
@@ -138,21 +134,9 @@ def missing_figures(row: Row) -> Iterator[str]:
 
 def read_results(folder: Path) -> list[Row]:
     rows = read_lines(folder / RESULTS)
-    if not all(isinstance(row, dict) and {"examples", "temperature", "n_prompts"} <= row.keys() for row in rows):
-        raise UserError(f"{folder / RESULTS} was not written by eval.py, whose results have that name: rename it")
-    return list(map(upgrade_result, rows))
-
-
-def upgrade_result(row: Row) -> Row:
-    """A row of eval.jsonl. Earlier releases misread some texts, so their rewards are not taken for today's."""
-    if "unscored" in row:
-        return row
-    row = {"best_of": 1, "unscored": 0} | row
-    if (reward := row["reward_model"]) and reward["input"] != "function":
-        row["reward_model_hash"] = f"as read earlier: {row.get('reward_model_hash', reward)}"
-    if row["unusable"] > MOST_UNUSABLE * sum(row[name] for name in ("wins", "ties", "losses", "unusable")):
-        row["win_rate"] = None
-    return row
+    are_ours = all(isinstance(row, dict) and {"examples", "temperature", "n_prompts"} <= row.keys() for row in rows)
+    refuse_if(not are_ours, f"{folder / RESULTS} was not written by eval.py, whose results have that name: rename it")
+    return list(map(migrate.result, rows))
 
 
 def read_lines(file: Path) -> list[Row]:

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from leandpo import devices
-from leandpo.errors import UserError, whole_number
+from leandpo.errors import UserError, refuse_if, whole_number
 from leandpo.evaluation.memo import Compute
 from leandpo.runtime import console, launch
 
@@ -25,12 +25,10 @@ _held: dict[str, tuple[Any, Any]] = {}  # by role: a model as it was sent, and t
 @contextmanager
 def workers(n_workers: int | None) -> Iterator[Callable[..., Iterator[list[Any]]]]:
     """Yields a Memo's `map_batches`. A process starts once there is a batch for it."""
-    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-        raise UserError("this command starts its own workers, one for each GPU: run it with python, not torchrun")
+    refuse_if(int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1, "it starts its own workers: use python, not torchrun")
     n_gpus = devices.count_gpus()
     count = max(1, n_gpus) if n_workers is None else whole_number("n_workers", n_workers, 1)
-    if 0 < n_gpus < count:
-        raise UserError(f"n_workers={count}, but this machine shows {n_gpus} GPUs")
+    refuse_if(0 < n_gpus < count, f"n_workers={count}, but this machine shows {n_gpus} GPUs")
     transformers.logging.disable_progress_bar()
     pool, pickled = None, lru_cache(maxsize=8)(pickle.dumps)  # a tokenizer takes long to pickle and to unpickle
     if count > 1:

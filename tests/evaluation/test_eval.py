@@ -273,7 +273,7 @@ def test_mistakes_are_named_before_any_weights_load(trained, tiny, pairs, tmp_pa
         with pytest.raises(UserError, match=message):
             evaluate(trained, *overrides.split())
     for override, message in {
-        "model.name_or_path=null": "in place of it any model",
+        "model.name_or_path=null": "either run= or",
         "datasets=null": "needs datasets=",
         "include_start=true": "no start weights",
         "model.policy_dtype=int4": "float32, bfloat16",

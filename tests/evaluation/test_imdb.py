@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from scripts import Script
 
 from examples.imdb import optimum
+from leandpo.evaluation import plots
 from leandpo.evaluation.intervals import Estimate
 from leandpo.evaluation.runs import read_lines, write_lines
 
@@ -58,6 +59,10 @@ def test_the_table_bounds_the_kl_for_the_top_of_a_rewards_interval(monkeypatch):
     assert needed_kl(best, Estimate(0.85, 0.1)) == "beyond the estimate"
 
 
+def without_figures():
+    plots.draw_all = lambda *_: []
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("scale", ["small", "paper"])
 def test_every_stage_of_a_plan_runs_in_miniature(tiny, tmp_path, scale, monkeypatch, drawn):
@@ -78,7 +83,7 @@ def test_every_stage_of_a_plan_runs_in_miniature(tiny, tmp_path, scale, monkeypa
 
     def with_libraries_imported(command):
         """A new interpreter for each stage would take most of the test's time."""
-        done = Script(command[2:], command[1], cwd=tmp_path).wait(seconds=600)
+        done = Script(command[2:], command[1], cwd=tmp_path, before=without_figures).wait(seconds=600)
         assert done.status == 0, done.out + done.err
         return SimpleNamespace(returncode=0)
 

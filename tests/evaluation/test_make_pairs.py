@@ -54,7 +54,7 @@ def test_a_folder_of_pairs_has_one_writer_and_keeps_what_a_user_put_there(traine
     refused("made with another seed", "seed=1")
     refused("made with another reward_weights", LENGTH)
     refused("above 0", "temperature=0")
-    refused("Only pairs=list needs no reward", "pairs=all")
+    refused("set reward_model", "pairs=all")
     (output / "train.jsonl").rename(output / "test.jsonl")
     refused("holds a test.jsonl but no train.jsonl")
 

@@ -139,7 +139,7 @@ def test_other_responses_to_the_same_prompts_are_another_test(sweep, run, pairs,
     evaluate(other, RULE, f"datasets=[{pairs}]")
     assert "±" in tables_of(sweep / "a0", other, baseline="dpo")[1]["ipo"]["Δ Win rate"]
     evaluate(sweep / "b0", RULE, "seed=1", "include_start=true")
-    assert tables_of(sweep / "a0", sweep / "b0") and f"This row is the start of {A}" in capsys.readouterr().out
+    assert tables_of(sweep / "a0", sweep / "b0") and f"This row is {A}'s start" in capsys.readouterr().out
 
 
 def test_pairs_that_share_a_prompt_do_not_narrow_the_interval(run, pairs, tmp_path):
