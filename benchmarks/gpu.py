@@ -18,13 +18,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, logging
+from transformers import logging
 
 from benchmarks.harness import DEVICE, Batches, Result, compose, in_fresh_process, ours, quietly
 from benchmarks.original import padded_loop
-from leandpo.batching import n_tokens
+from benchmarks.workloads import longer_row, random_model
+from leandpo.cli import one_line_errors
 from leandpo.devices import count_gpus, name_of
-from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.model.classes import skeleton
 from leandpo.model.flops import Flops, peak_rate
@@ -42,12 +42,7 @@ SETTINGS += ["optimizer=RMSprop", "lr=5e-7", "warmup_steps=150", "max_grad_norm=
 
 
 def save_random_pythia(folder: Path, layers: int = 32, width: int = 2560) -> str:
-    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // HEAD_SIZE}
-    config = AutoConfig.for_model("gpt_neox", vocab_size=VOCABULARY, num_hidden_layers=layers, **sizes)
-    torch.manual_seed(0)
-    with DEVICE:
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    return str(folder)
+    return random_model(folder, width, layers, VOCABULARY, HEAD_SIZE, torch.bfloat16)
 
 
 def random_batches(count: int, batch_size: int) -> Batches:
@@ -90,7 +85,7 @@ def main(arguments: Sequence[str]) -> None:
         train(model, [warm_up], args.overrides)  # pays for loading kernels, and for compiling
         gc.collect()
         result = train(model, batches, args.overrides)
-        report(result, batches, flops, config, args.overrides)
+        report(result, batches, flops, config)
         if few := batches[: max(0, args.rival_updates)]:
             race_the_original(model, few, config, args.overrides)
         if few and args.trl:
@@ -114,7 +109,7 @@ def race_trl(model: str, one_block: str, batches: Batches, overrides: Sequence[s
     print(f"With AdamW, a batch and its reference pass take {own.seconds / len(batches):.2f} s")
     gc.collect()
     torch.cuda.empty_cache()
-    by_length = [sorted(batch, key=lambda pair: len(pair.prompt) + max(map(len, pair.responses))) for batch in batches]
+    by_length = [sorted(batch, key=longer_row) for batch in batches]
     races = {"defaults": (batches, False, 8), "tuned": (batches, True, 4), "tuned and sorted": (by_length, True, 4)}
     for name, (its_batches, tuned, size) in races.items():
         with in_fresh_process() as process:  # our trainer has changed torch's settings in this one
@@ -130,27 +125,18 @@ def time_trl(model: str, one_block: str, batches: Batches, tuned: bool, micro_ba
     return quietly(rival, model, batches)
 
 
-def report(result: Result, batches: Batches, flops: Flops | None, config: Any, overrides: Sequence[str]) -> None:
-    assert flops
-    peak = peak_rate(DEVICE, Precision.of_policy(config.model).compute)
-    pairs = list(chain(*batches))
+def report(result: Result, batches: Batches, flops: Any, config: Any) -> None:
+    pairs, peak = list(chain(*batches)), peak_rate(DEVICE, Precision.of_policy(config.model).compute)
     passes = 4 if config.adapter.name == "none" else 3  # the reference, the policy, and its backward pass at 2 or 1
-    rate = passes * flops.forward(pairs) / result.seconds
-    print(f"\n{name_of(DEVICE)}, torch {torch.__version__} {' '.join(overrides)}")
-    print(
-        f"{len(batches)} updates of {len(batches[0])} pairs, {sum(map(n_tokens, pairs)) / len(pairs):.0f} tokens each"
-    )
+    rate, minutes = passes * flops.forward(pairs) / result.seconds, EPOCH_PAIRS / len(pairs) * result.seconds / 60
+    print(f"\n{name_of(DEVICE)}, torch {torch.__version__}: {len(batches)} updates of {len(batches[0])} pairs")
     print(f"Losses: {result.losses[0]:.4f} at first, {result.losses[-1]:.4f} at the end")
     print(f"Seconds: {result.seconds:.1f}, of which the reference pass took {result.reference_seconds:.1f}")
-    print(f"Utilisation on useful tokens: {rate / peak:.0%} of {peak / 1e12:.3g} TFLOP/s")
-    print(
-        f"One epoch of HH, without evaluating and saving: {EPOCH_PAIRS / len(pairs) * result.seconds / 60:.0f} minutes"
-    )
+    print(f"On useful tokens: {rate / 1e12:.3g} TFLOP/s" + (f", {rate / peak:.0%} of the rated peak" if peak else ""))
+    print(f"One epoch of HH, without evaluating and saving: {minutes:.0f} minutes")
     print(f"Peak memory: {result.peak_memory_gb:.1f} GB")
 
 
 if __name__ == "__main__":
-    try:
+    with one_line_errors():
         main(sys.argv[1:])
-    except UserError as error:
-        sys.exit(f"error: {error}")

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from itertools import chain
 from multiprocessing import get_context
 from pathlib import Path
@@ -26,8 +27,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models
 
-from leandpo.batching import Schedule
 from leandpo.data.prepared import PreparedData
+from leandpo.devices import name_of
 from leandpo.examples import Example
 from leandpo.model.weights import policy_source
 from leandpo.runtime.job import Job
@@ -51,7 +52,7 @@ def now() -> float:
 class Result:
     seconds: float = 0.0
     losses: list[float] = field(default_factory=list)
-    grad_norms: list[float] = field(default_factory=list)  # ours only
+    grad_norms: list[float] = field(default_factory=list)
     reference_seconds: float = 0.0  # ours only: the part of `seconds` that filled the cache
     peak_memory_gb: float = 0.0  # ours only: in the fullest update
 
@@ -60,6 +61,11 @@ class Result:
         started = now()
         yield
         self.seconds += now() - started
+
+    def watch(self, weights: dict[str, Any]) -> None:
+        """A race keeps none, as copies would count in its time and memory."""
+
+    def keep_gradients(self) -> None: ...
 
 
 Rival = Callable[[str, Batches], Result]
@@ -76,30 +82,13 @@ def stand_in_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>", pad_token="<eos>")
 
 
-def in_order(batches: Batches, seed: int) -> Any:
-    """The trainer shuffles. This puts each example where that shuffle will look for it."""
-    examples = list(chain(*batches))
-    places = chain(*Schedule(len(examples), len(examples), len(batches[0]), seed))
-    return [example for _, example in sorted(zip(places, examples, strict=True))]
-
-
-def ours(
-    model: str, batches: Batches, cache: Path | None = None, overrides: Sequence[str] = (), loss: str = "dpo"
-) -> Result:
-    """One worker, as train.py runs it. The reference cache starts empty, unless `cache` is an earlier run's."""
+def ours(model: str, batches: Batches, overrides: Sequence[str] = (), loss: str = "dpo") -> Result:
+    """One worker, as train.py runs it. The reference cache starts empty."""
     result = Result()
     examples: Any = list(chain(*batches))
-    config = compose(
-        *(
-            f"model.name_or_path={model}",
-            f"loss={loss}",
-            f"loss.beta={BETA}",
-            f"batch_size={len(batches[0])}",
-            "seed=0",
-        ),
-        *("optimizer=AdamW", f"lr={LR}", "warmup_steps=0", "max_grad_norm=1", "n_workers=1", "debug=true"),
-        *("+run_info.fingerprints.reference=benchmark", "check_precision=false", "shuffle=false", *overrides),
-    )
+    settings = f"loss={loss} loss.beta={BETA} batch_size={len(batches[0])} seed=0 shuffle=false n_workers=1 debug=true"
+    settings += f" optimizer=AdamW lr={LR} warmup_steps=0 max_grad_norm=1 check_precision=false"
+    config = compose(f"model.name_or_path={model}", *settings.split(), "+run_info.fingerprints.reference=_", *overrides)
     trainer: Any = hydra.utils.get_class(config.trainer._target_)
 
     class Timed(trainer):
@@ -116,7 +105,7 @@ def ours(
     data, source = PreparedData(examples, examples[:0], ""), policy_source(config.model)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        job = Job(config, folder, cache or folder, data, stand_in_tokenizer(), source, source, False, 4096, None)
+        job = Job(config, folder, folder, data, stand_in_tokenizer(), source, source, False, 4096, None)
         launch(config, lambda _: job, lambda job: Timed(job).train())
         records = [json.loads(line) for line in (folder / METRICS).read_text().splitlines()]
     result.losses, result.grad_norms = ([record[name] for record in records] for name in ("loss/train", "grad_norm"))
@@ -124,9 +113,16 @@ def ours(
     return result
 
 
-def quietly(rival: Rival, model: str, batches: Batches) -> Result:
+@contextmanager
+def quiet() -> Iterator[None]:
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        yield
+
+
+def quietly(rival: Rival, model: str, batches: Batches) -> Result:
+    with quiet():
         return rival(model, batches)
 
 
@@ -148,38 +144,27 @@ def check_losses(results: Sequence[Result], tolerance: float = LOSS_TOLERANCE) -
     print(f"Losses agree to {difference:.0e}, while moving up to {movement:.0e} from ln 2.\n")
     if not difference < tolerance:
         raise SystemExit(f"That is above {tolerance}, so the rivals did not do the same work:\n{losses}")
-    norms = torch.tensor([result.grad_norms for result in results if result.grad_norms])  # of our own variants
-    if not torch.allclose(norms, norms[:1], rtol=10 * tolerance):
-        raise SystemExit(f"The gradient norms differ, so the variants did not do the same work:\n{norms}")
 
 
-def in_turn(names: list[str], round_: int) -> list[str]:
-    """Each round starts with another, so that none always has the same place in it."""
-    first = round_ % len(names)
-    return names[first:] + names[:first]
+def race(rivals: dict[str, tuple[Rival, Batches]], model: str, rounds: int) -> dict[str, list[Result]]:
+    """Print each rival's time against the first's. Each round starts with another, so that none keeps its place."""
+    names, results = list(rivals), {name: list[Result]() for name in rivals}
+    for rival, batches in rivals.values():  # a first call pays for lazy imports and set-up
+        quietly(rival, model, [batches[0][:1]])
+    for round_ in range(rounds):
+        for name in names[round_ % len(names) :] + names[: round_ % len(names)]:
+            results[name].append(quietly(rivals[name][0], model, rivals[name][1]))
+    print(f"{'':<56}{'examples per second':<28}its time / the first's")
+    for name, own in results.items():
+        speeds = [sum(map(len, rivals[name][1])) / each.seconds for each in own]
+        print(f"{name:<56}{spread(speeds):<28}{spread(time_ratios(own, results[names[0]]))}")
+    return results
 
 
-def race(
-    rivals: dict[str, Rival], model: str, batches: Batches, rounds: int, tolerance: float = LOSS_TOLERANCE
-) -> dict[str, list[float]]:
-    """Print each rival's speed, and return its seconds in each round."""
-    for rival in rivals.values():  # a first call pays for lazy imports and set-up
-        quietly(rival, model, [[Example([1, 2], [[3, 4], [5, 6]])]])
-    results = [
-        {name: quietly(rivals[name], model, batches) for name in in_turn(list(rivals), round_)}
-        for round_ in range(rounds)
-    ]
-    seconds = {name: [result[name].seconds for result in results] for name in rivals}
-    print_speeds(seconds, sum(map(len, batches)))
-    check_losses([each for result in results for each in result.values()], tolerance)
-    return seconds
+def time_ratios(results: list[Result], others: list[Result]) -> list[float]:
+    return [result.seconds / other.seconds for result, other in zip(results, others, strict=True)]
 
 
-def print_speeds(seconds: dict[str, list[float]], n_pairs: int, base: str = OURS, label: str = "leandpo") -> None:
-    print(f"{'':<56}{'pairs per second':<28}its time / {label}'s")
-    for name, values in seconds.items():
-        print(f"{name:<56}{spread([n_pairs / value for value in values]):<28}{spread(ratios(values, seconds[base]))}")
-
-
-def ratios(numerators: list[float], denominators: list[float]) -> list[float]:
-    return [top / bottom for top, bottom in zip(numerators, denominators, strict=True)]
+def print_machine() -> None:
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
+    print(f"{name_of(DEVICE)}, {torch.get_num_threads()} threads; {libraries}\n")

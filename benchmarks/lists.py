@@ -2,19 +2,17 @@
 
 All three see the same tokens and make the same number of updates, so none saves on optimiser steps. The two DPOs take
 the same batches of 8 pairs, shuffled as is usual. list_dpo takes as many lists at a time as hold 8 pairs on average.
-One more row gives it the default batch_size, and so fewer updates.
 It weighs each list alike where DPO weighs each pair alike, so its losses are checked apart, against weighted pairs.
 """
 
-import io
 import random
-from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
 from itertools import chain, permutations
 
-import utils
-from benchmarks.harness import Batches, Rival, check_losses, compose, in_turn, ours, print_speeds, quietly
+import numpy as np
+
+from benchmarks.harness import Batches, Rival, check_losses, ours, quietly, race
 from benchmarks.rivals import trl_dpo
 from benchmarks.workloads import BATCH_SIZE, folded, in_batches, waste
 from leandpo.batching import n_tokens
@@ -22,23 +20,12 @@ from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.loss_api import Columns, LossOutput, Responses
 from leandpo.losses import DPO
-from leandpo.model.weights import tokenizer_for
-from preference_datasets import prepare_data
 
 HUB_SITE = "data/stats.stackexchange.com"  # all sites together are 10.7 million questions
 UPDATES, ROUNDS, DRAWS = 12, 5, 50_000
 LISTS, PAIRS = "leandpo, list_dpo", "leandpo, DPO on the pairs"
 TRL = "TRL, tuned, DPO on the pairs"
 list_dpo = partial(ours, loss="list_dpo")
-
-
-def read_lists(path: str | None, model: str) -> list[Example]:
-    """All training lists, as train.py would cut them."""
-    config = compose(f"model.name_or_path={model}", "datasets=[se]", "max_length=512", "n_eval_examples=0")
-    config.sources.se = {**config.sources.se, **({"path": path} if path else {"data_dir": HUB_SITE})}
-    cache = utils.get_local_dir(config.local_dirs)
-    with redirect_stdout(io.StringIO()):
-        return list(prepare_data(config, tokenizer_for(config.model), "list", (), cache).train)
 
 
 def pairs_in(example: Example) -> list[Example]:
@@ -89,13 +76,13 @@ def check_against_weighted_pairs(model: str, lists: list[Example]) -> None:
     pairs = [replace(pair, columns={"weight": mean_size / len(group)}) for group in groups for pair in group]
     weighted = partial(ours, overrides=[f"loss._target_={__name__}.WeightedDPO"])
     print("list_dpo against pairs weighted by 1 / (pairs in their list), in loss and gradient norm:")
-    check_losses([quietly(list_dpo, model, [batch] * 3), quietly(weighted, model, [pairs] * 3)])
+    as_lists, as_pairs = quietly(list_dpo, model, [batch] * 3), quietly(weighted, model, [pairs] * 3)
+    check_losses([as_lists, as_pairs])
+    assert np.allclose(as_lists.grad_norms, as_pairs.grad_norms, rtol=2e-3), "the gradient norms differ"
 
 
 def compare(model: str, lists: list[Example]) -> None:
     print("## The random model on Stack Exchange: an epoch of lists, against one of all their pairs")
-    if not lists:
-        return print("Skipped: with a local --data, name a local copy with --list-data too.\n")
     timed = folded(representative(lists))
     for name, some in {"All the data": lists, "Timed": timed}.items():
         length, packed, padded = token_counts(some)
@@ -107,13 +94,5 @@ def compare(model: str, lists: list[Example]) -> None:
 
     rivals: dict[str, tuple[Rival, Batches]] = {LISTS: (list_dpo, list_batches), PAIRS: (ours, pairs)}
     rivals[TRL] = partial(trl_dpo, tuned=True), pairs
-    default_size = compose().batch_size
-    rivals[f"{LISTS}, batch_size={default_size}"] = list_dpo, in_batches(timed, default_size)
-    for rival, batches in rivals.values():  # a first call pays for lazy imports and set-up
-        quietly(rival, model, [batches[0][:1]])
-    orders = [in_turn(list(rivals), round_) for round_ in range(ROUNDS)]
-    rounds = [{name: quietly(rivals[name][0], model, rivals[name][1]) for name in order} for order in orders]
-    assert all(len(each[name].losses) == len(rivals[name][1]) for each in rounds for name in rivals)
-    seconds = {name: [each[name].seconds for each in rounds] for name in rivals}
-    print_speeds(seconds, UPDATES * BATCH_SIZE, LISTS, "list_dpo")
-    check_losses([each[name] for each in rounds for name in (PAIRS, TRL)])
+    results = race(rivals, model, ROUNDS)
+    check_losses(results[PAIRS] + results[TRL])

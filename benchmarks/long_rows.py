@@ -7,6 +7,7 @@ random Llama of 3 layers and width 256. A row's tokens are half prompt, and half
 import argparse
 import io
 import json
+import re
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -18,7 +19,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import train
 from benchmarks.harness import compose, stand_in_tokenizer
-from benchmarks.memory import resident_mb
 from leandpo.examples import Example
 from leandpo.parallel import largest
 from leandpo.runtime.job import Job
@@ -26,6 +26,10 @@ from trainers import FSDPTrainer
 
 SIZES = dict(hidden_size=256, intermediate_size=768, num_hidden_layers=3, num_attention_heads=8, num_key_value_heads=4)
 MOST_GROWTH, MOST_ABOVE_SFT, MOST_OF_ONE_WORKER = 1.1, 1.3, 0.55  # the first is against growth in proportion
+
+
+def resident_mb(field: str) -> float:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
 def measure(lengths: list[int], job: Job) -> None:
@@ -45,13 +49,8 @@ def measure(lengths: list[int], job: Job) -> None:
 
 def peaks_mb(folder: Path, lengths: list[int], *overrides: str) -> list[float]:
     common = [f"model.name_or_path={folder}", f"datasets=[{folder / 'pair.jsonl'}]", f"local_dirs=[{folder}]"]
-    common += [
-        "trainer=FSDPTrainer",
-        "n_eval_examples=0",
-        "debug=true",
-        f"local_run_dir={tempfile.mkdtemp(dir=folder)}",
-    ]
-    config = compose(*common, "n_workers=1", "check_precision=false", *overrides)
+    common += ["trainer=FSDPTrainer", "n_eval_examples=0", "debug=true", "n_workers=1", "check_precision=false"]
+    config = compose(*common, f"local_run_dir={tempfile.mkdtemp(dir=folder)}", *overrides)
     with redirect_stdout(io.StringIO()):
         train.run(config, partial(measure, lengths))
     return json.loads(Path(config.local_run_dir, "peaks.json").read_text())

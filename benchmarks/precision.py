@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 
 import train
 from benchmarks.harness import compose
-from leandpo import attention, logprobs
+from leandpo import devices, logprobs
 from leandpo.examples import Example
 from leandpo.packing import by_response
 from leandpo.runtime.checks import trainer_class
@@ -47,7 +47,7 @@ def as_on_a_gpu() -> Iterator[None]:
     """A CPU's half-precision attention kernel rounds its probabilities and their gradients, as FlashAttention does."""
     with ExitStack() as stack:
         if not torch.cuda.is_available():
-            stack.enter_context(patch.object(attention, "attends_faster_in_float32", lambda _: False))
+            stack.enter_context(patch.object(devices, "attends_faster_in_float32", lambda _: False))
             stack.enter_context(patch.object(logprobs, "multiplies_into_float32", lambda _: True))
             stack.enter_context(GpuProducts())
         yield

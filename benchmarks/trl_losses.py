@@ -4,11 +4,6 @@ Both sides get the same tiny Llamas and the same tokens, and ours goes through t
 downloaded. docs/losses.md lists where TRL defines a term otherwise, and how that term is compared here.
 """
 
-import os
-
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # before TRL is imported: its trainers report their use
-os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
-
 import random
 import tempfile
 from pathlib import Path
@@ -17,12 +12,11 @@ from typing import Any
 import datasets
 import torch
 import transformers
-import trl
 from omegaconf import OmegaConf
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
-from trl.experimental import cpo, orpo
 
+from benchmarks.rivals import cpo, orpo, trl
 from leandpo.examples import Example
 from leandpo.logprobs import Scorer
 from leandpo.loss_config import build_loss

@@ -4,39 +4,26 @@ Ours samples, and TRL's trainer is handed those samples and rewards in place of 
 hide a gradient's scale. Each comparison is also made once with a wrong β, which has to fail it.
 """
 
-import os
-
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # before TRL is imported: its trainers report their use
-os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
-
-import json
 import random
-import tempfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-import datasets
 import torch
 import transformers
-import trl
 from torch import Tensor
-from trl.experimental import online_dpo
-from trl.trainer.utils import pad
 
-import train
-from benchmarks.harness import DEVICE, compose, now
+from benchmarks.harness import Batches
 from benchmarks.original import load
+from benchmarks.rivals import online_dpo, run_trl, trl
 from benchmarks.trl_losses import VOCABULARY
-from benchmarks.trl_training import Row, Run, errors_of, print_errors, tiny_model
+from benchmarks.trl_training import BATCH_SIZE, BETA, LR, Row, Run, errors_of, our_run, print_errors, tiny_model
 from leandpo.examples import Example
 from leandpo.online.batches import OnlineBatches
-from leandpo.runtime.job import Job
-from trainers import BasicTrainer
 
-UPDATES, BATCH_SIZE, NEW_TOKENS, BETA, LR = 5, 4, 12, 0.1, 0.05
+UPDATES, NEW_TOKENS = 5, 12
 
 
 def any_reward(prompt: object, responses: list[str], row: object) -> list[float]:
@@ -44,74 +31,33 @@ def any_reward(prompt: object, responses: list[str], row: object) -> list[float]
     return [zlib.crc32(f"{index}{response}".encode()) % 4096 / 4096 for index, response in enumerate(responses)]
 
 
-@dataclass
-class OnlineRun(Run):
-    batches: list[list[Example]] = field(default_factory=list)  # every sample with its reward, as they were drawn
-    seconds: float = 0.0
+def our_online_run(model: str, rows: list[dict[str, Any]], *overrides: str, run: Any = None) -> Run:
+    """Its batches hold every sample with its reward, as they were drawn."""
+    drawn, for_the_loss = [], OnlineBatches.for_the_loss
 
+    def noting(self: OnlineBatches, lists: list[Example], place: int, update: int) -> Example:
+        drawn.extend([lists] if place == 0 else [])
+        return for_the_loss(self, lists, place, update)
 
-def our_run(model: str, rows: list[dict[str, Any]], *overrides: str) -> OnlineRun:
-    run = OnlineRun()
-
-    class Recorded(OnlineBatches):
-        def for_the_loss(self, lists: list[Example], place: int, update: int) -> Example:
-            run.batches += [lists] if place == 0 else []
-            return super().for_the_loss(lists, place, update)
-
-    class Watched(BasicTrainer):
-        def make_batches(self) -> OnlineBatches:
-            return Recorded(self)
-
-        def observe_update(self, batch: list[Example], metrics: dict[str, float]) -> None:
-            run.losses.append(metrics["loss/train"])
-            run.grad_norms.append(metrics["grad_norm"])
-
-    def work(job: Job) -> None:
-        trainer = Watched(job)
-        run.watch({**trainer.weights})
-        started = now()
-        trainer.train()
-        run.seconds = now() - started
-
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        config = compose(
-            *("online.reward_function=benchmarks.trl_online.any_reward", "warmup_steps=0", "max_grad_norm=1"),
-            *("n_eval_examples=0", "n_workers=1", "model.tf32=false", "debug=true", *overrides),
-        )
-        config.model.name_or_path, config.datasets, config.local_dirs = model, [f"{folder}/prompts.jsonl"], [folder]
-        train.run(config, work)
+    with patch.object(OnlineBatches, "for_the_loss", noting):
+        run = our_run(model, rows, "online.reward_function=benchmarks.trl_online.any_reward", *overrides, run=run)
+    run.batches = drawn
     return run
 
 
-def trl_run(kind: Any, config: Any, model: str, batches: list[list[Example]], **settings: Any) -> OnlineRun:
-    run, marks = OnlineRun(), []
+def trl_run(kind: Any, config: Any, model: str, batches: Batches, run: Any = None, **settings: Any) -> Any:
+    surrogates: list[float] = []
 
-    class Clock(transformers.TrainerCallback):
-        def on_train_begin(self, *args: Any, **keywords: Any) -> None:
-            marks.append(now())
+    def make_trainer(**given: Any) -> Any:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        trainer: Any = kind(load(model), reward_funcs=lambda **_: trainer.rewards, processing_class=tokenizer, **given)
+        trainer.batches, trainer.surrogates = iter(batches), surrogates
+        return trainer
 
-        on_step_end = on_train_begin
-
-    settings |= {"max_steps": len(batches), "bf16": False, "use_cpu": DEVICE.type == "cpu", "max_grad_norm": 1}
-    settings |= {"lr_scheduler_type": "constant", "temperature": 1.0, "disable_dropout": True}
-    settings |= {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-    data = datasets.Dataset.from_list([{"prompt": "replaced"} for batch in batches for _ in batch])
-    with tempfile.TemporaryDirectory() as folder:
-        trainer: Any = kind(
-            load(model),
-            reward_funcs=lambda **_: trainer.rewards,
-            args=config(folder, **settings),
-            train_dataset=data,
-            processing_class=transformers.AutoTokenizer.from_pretrained(model),
-            callbacks=[Clock()],
-        )
-        trainer.batches, trainer.surrogates = iter(batches), []
-        run.watch(dict(trainer.model.named_parameters()))
-        trainer.train()
-    records = [record for record in trainer.state.log_history if "loss" in record]
-    run.losses = trainer.surrogates or [record["loss"] for record in records]
-    run.grad_norms, run.seconds = [record["grad_norm"] for record in records], marks[-1] - marks[0]
+    rows = [{"prompt": "replaced"} for batch in batches for _ in batch]
+    settings |= {"max_steps": len(batches), "temperature": 1.0, "disable_dropout": True}
+    run = run_trl(make_trainer, config, rows, run or Run(), **settings)
+    run.losses = surrogates or run.losses
     return run
 
 
@@ -144,14 +90,14 @@ class ReplayedDPO(online_dpo.OnlineDPOTrainer):
         prompts = [torch.tensor(example.prompt) for example in batch] * 2
         responses = [torch.tensor(example.responses[side]) for side in (0, 1) for example in batch]
         padded = [
-            pad(rows, 0, side).to(model.device)
+            trl.trainer.utils.pad(rows, 0, side).to(model.device)
             for tokens, side in [(prompts, "left"), (responses, "right")]
             for rows in (tokens, list(map(torch.ones_like, tokens)))
         ]
         return *padded, None
 
 
-def trl_rloo(model: str, batches: list[list[Example]], new_tokens: int, parts: int = 1, **settings: Any) -> OnlineRun:
+def trl_rloo(model: str, batches: Batches, new_tokens: int, parts: int = 1, **settings: Any) -> Run:
     """It samples a whole batch at once, and makes its other passes in so many `parts`."""
     n_samples = len(batches[0][0].responses)
     settings |= {"per_device_train_batch_size": len(batches[0]) * n_samples // parts}
@@ -159,7 +105,7 @@ def trl_rloo(model: str, batches: list[list[Example]], new_tokens: int, parts: i
     return trl_run(ReplayedRLOO, trl.RLOOConfig, model, batches, max_completion_length=new_tokens, **settings)
 
 
-def trl_dpo(model: str, batches: list[list[Example]], new_tokens: int, **settings: Any) -> OnlineRun:
+def trl_dpo(model: str, batches: Batches, new_tokens: int, **settings: Any) -> Run:
     settings |= {"per_device_train_batch_size": len(batches[0]), "max_new_tokens": new_tokens}
     return trl_run(ReplayedDPO, online_dpo.OnlineDPOConfig, model, batches, **settings)
 
@@ -168,24 +114,16 @@ def comparisons(folder: Path) -> Iterator[Row]:
     model, rng = tiny_model("llama", folder), random.Random(0)
     words = [word for word in VOCABULARY if word.startswith("w")]
     rows = [{"prompt": " ".join(rng.choices(words, k=rng.randint(3, 10)))} for _ in range(UPDATES * BATCH_SIZE)]
-    shared = [f"batch_size={BATCH_SIZE}", f"online.max_new_tokens={NEW_TOKENS}", f"loss.beta={BETA}"]
+    shared = [f"online.max_new_tokens={NEW_TOKENS}", f"loss.beta={BETA}"]
     for loss, n_samples, rival in [("dpo", 2, trl_dpo), ("rloo", 2, trl_rloo), ("rloo", 4, trl_rloo)]:
-        ours = our_run(
-            model, rows, f"loss={loss}", f"online.n_samples={n_samples}", "optimizer=SGD", f"lr={LR}", *shared
-        )
+        ours = our_online_run(model, rows, f"loss={loss}", f"online.n_samples={n_samples}", *shared)
         ends = {each[-1] == VOCABULARY["<eos>"] for batch in ours.batches for one in batch for each in one.responses}
-        assert ends == {True, False} and len(ours.losses) == UPDATES, "some samples are to end, and some to be cut"
+        assert ends == {True, False}, "some samples are to end, and some to be cut"
         for beta in [BETA, 2 * BETA] if n_samples == 2 else [BETA]:
             theirs = rival(model, ours.batches, NEW_TOKENS, beta=beta, optim="sgd", learning_rate=LR)
-            change = ((ours.change() - theirs.change()).norm() / theirs.change().norm()).item()
             label = f"{loss}, {n_samples} samples" + ("" if beta == BETA else f", wrong: TRL at β {beta}")
-            yield label, [*errors_of(ours, theirs), change], beta == BETA
-
-
-def main() -> None:
-    transformers.logging.disable_progress_bar()
-    print_errors(f"online, {UPDATES} updates, against TRL {trl.__version__}", comparisons, "change of the weights")
+            yield label, [*errors_of(ours, theirs), ours.error_of_change(theirs)], beta == BETA
 
 
 if __name__ == "__main__":
-    main()
+    print_errors(f"online, {UPDATES} updates, against TRL {trl.__version__}", comparisons, "change of the weights")

@@ -4,29 +4,23 @@ Ours starts from text, as train.py does, and TRL's trainer gets its tokens and s
 would hide a gradient's scale. Each comparison is also made once with a wrong setting, which has to fail it.
 """
 
-import os
-
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # before TRL is imported: its trainers report their use
-
-import io
 import json
 import random
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import datasets
 import torch
 import transformers
-import trl
 from torch import Tensor
 
 import train
-from benchmarks.harness import compose
+from benchmarks.harness import Batches, Result, compose, quiet
 from benchmarks.original import load
+from benchmarks.rivals import OnTokens, run_trl, trl
 from benchmarks.trl_losses import TOLERANCE, VOCABULARY, word_tokenizer
 from leandpo.examples import Example
 from leandpo.model.reward_head import HEAD
@@ -41,12 +35,11 @@ Row = tuple[str, list[float], bool]  # a label, the errors, and whether they sho
 
 
 @dataclass
-class Run:
+class Run(Result):
     start: Weights = field(default_factory=dict)
     end: Weights = field(default_factory=dict)
     gradients: Weights = field(default_factory=dict)  # of the last update, clipped
-    losses: list[float] = field(default_factory=list)
-    grad_norms: list[float] = field(default_factory=list)
+    batches: Batches = field(default_factory=list)  # ours only: the tokens that it trained on
 
     def watch(self, weights: Weights) -> None:
         self.start, self.end = {name: weight.detach().cpu().clone() for name, weight in weights.items()}, weights
@@ -56,6 +49,9 @@ class Run:
 
     def change(self) -> Tensor:
         return torch.cat([(self.end[name].detach().cpu() - self.start[name]).flatten() for name in sorted(self.start)])
+
+    def error_of_change(self, theirs: "Run") -> float:
+        return ((self.change() - theirs.change()).norm() / theirs.change().norm()).item()
 
 
 def tiny_model(architecture: str, folder: Path) -> str:
@@ -68,10 +64,9 @@ def tiny_model(architecture: str, folder: Path) -> str:
     return str(folder)
 
 
-def our_run(model: str, n_updates: int, *overrides: str) -> tuple[Run, list[Example]]:
-    """Also returns the tokens that it trained on, in their order."""
-    run, rng = Run(), random.Random(0)
-    examples: list[Example] = []
+def our_run(model: str, rows: list[dict[str, Any]], *overrides: str, run: Any = None) -> Run:
+    """From text, as train.py does."""
+    run = run or Run()
 
     class Watched(BasicTrainer):
         def clip_gradient(self) -> Tensor:
@@ -80,55 +75,43 @@ def our_run(model: str, n_updates: int, *overrides: str) -> tuple[Run, list[Exam
             return norm
 
         def observe_update(self, batch: list[Example], metrics: dict[str, float]) -> None:
-            examples.extend(batch)
+            run.batches.append(batch)
             run.losses.append(metrics["loss/train"])
             run.grad_norms.append(metrics["grad_norm"])
 
     def work(job: Job) -> None:
         trainer = Watched(job)
-        assert not trainer.pads_rows, "the packed row was to be compared"
-        run.watch({**trainer.weights, **trainer.loss_optimizer.weights})
-        trainer.train()
+        assert trainer.policy.packed, "the packed row was to be compared"
+        run.watch(trainer.weights | dict(trainer.loss.named_parameters()))
+        with run.timing():
+            trainer.train()
+
+    settings = f"batch_size={BATCH_SIZE} optimizer=SGD lr={LR} warmup_steps=0 max_grad_norm=1 n_eval_examples=0"
+    config = compose(*settings.split(), "n_workers=1", "model.tf32=false", "debug=true", *overrides)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        config.model.name_or_path, config.datasets, config.local_dirs = model, [f"{folder}/rows.jsonl"], [folder]
+        train.run(config, work)
+    assert len(run.losses) == len(rows) // config.batch_size
+    return run
+
+
+def on_random_pairs(model: str, n_updates: int, *overrides: str) -> tuple[Run, list[Example]]:
+    rng = random.Random(0)
 
     def text(most_words: int) -> str:
         return "".join(f" w{rng.randrange(30)}" for _ in range(rng.randint(1, most_words)))
 
     rows = [{"prompt": text(10), "chosen": text(24), "rejected": text(24)} for _ in range(n_updates * BATCH_SIZE)]
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        config = compose(
-            *(f"batch_size={BATCH_SIZE}", f"max_length={MAX_LENGTH}", "optimizer=SGD", f"lr={LR}", "warmup_steps=0"),
-            *("max_grad_norm=1", "n_eval_examples=0", "n_workers=1", "model.tf32=false", "debug=true", *overrides),
-        )
-        config.model.name_or_path, config.datasets, config.local_dirs = model, [f"{folder}/pairs.jsonl"], [folder]
-        train.run(config, work)
-    assert len(run.losses) == n_updates
-    return run, examples
+    run = our_run(model, rows, f"max_length={MAX_LENGTH}", *overrides)
+    return run, sum(run.batches, [])
 
 
-def trl_run(kind: Any, config: Any, models: list[Any], rows: list[dict[str, list[int]]], **settings: Any) -> Run:
-    run = Run()
-
-    class Watcher(transformers.TrainerCallback):
-        def on_pre_optimizer_step(self, *args: Any, **keywords: Any) -> None:
-            run.keep_gradients()
-
-    class OnTokens(kind):
-        def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
-            return dataset
-
+def trl_run(kind: Any, config: Any, models: list[Any], rows: list[dict[str, list[int]]], **settings: Any) -> Any:
+    make_trainer = partial(type(kind.__name__, (OnTokens, kind), {}), *models, processing_class=word_tokenizer())
     settings |= {"per_device_train_batch_size": BATCH_SIZE, "num_train_epochs": 1, "max_length": None}
-    settings |= {"train_sampling_strategy": "sequential", "bf16": False, "use_cpu": True, "max_grad_norm": 1}
-    settings |= {"optim": "sgd", "learning_rate": LR, "lr_scheduler_type": "constant"}
-    settings |= {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-    with tempfile.TemporaryDirectory() as folder:
-        args, data = config(folder, **settings), datasets.Dataset.from_list(rows)
-        trainer = OnTokens(*models, args, train_dataset=data, processing_class=word_tokenizer(), callbacks=[Watcher()])
-        run.watch(dict(trainer.model.named_parameters()))
-        trainer.train()
-    records = [record for record in trainer.state.log_history if "loss" in record]
-    run.losses, run.grad_norms = ([record[name] for record in records] for name in ("loss", "grad_norm"))
-    return run
+    settings |= {"train_sampling_strategy": "sequential", "optim": "sgd", "learning_rate": LR}
+    return run_trl(make_trainer, config, rows, Run(), **settings)
 
 
 def errors_of(ours: Run, theirs: Run) -> list[float]:
@@ -141,7 +124,7 @@ def moving_reference(folder: Path) -> Iterator[Row]:
     model = tiny_model("llama", folder)
     for every, rate in MOVES:
         moves = f"reference_update.every={every}", f"reference_update.rate={rate}"
-        ours, examples = our_run(model, UPDATES, "loss=dpo", f"loss.beta={BETA}", *moves)
+        ours, examples = on_random_pairs(model, UPDATES, "loss=dpo", f"loss.beta={BETA}", *moves)
         rows = [
             {"prompt_ids": e.prompt, "chosen_ids": e.responses[0], "rejected_ids": e.responses[1]} for e in examples
         ]
@@ -149,9 +132,8 @@ def moving_reference(folder: Path) -> Iterator[Row]:
         for alpha in [rate, 1 - rate] if (every, rate) == MOVES[0] else [rate]:
             settings = {"sync_ref_model": True, "ref_model_sync_steps": every, "ref_model_mixup_alpha": alpha}
             theirs = trl_run(trl.DPOTrainer, trl.DPOConfig, [load(model), load(model)], rows, beta=BETA, **settings)
-            change = ((ours.change() - theirs.change()).norm() / theirs.change().norm()).item()
             label = f"every={every} rate={rate}" + ("" if alpha == rate else f", wrong: TRL at {alpha:.1f}")
-            yield label, [*errors_of(ours, theirs), change], alpha == rate
+            yield label, [*errors_of(ours, theirs), ours.error_of_change(theirs)], alpha == rate
 
 
 def worst_gradient_error(ours: Weights, theirs: Weights) -> float:
@@ -165,7 +147,7 @@ def worst_gradient_error(ours: Weights, theirs: Weights) -> float:
 def reward_model(folder: Path) -> Iterator[Row]:
     for architecture in ARCHITECTURES:
         model = tiny_model(architecture, folder / architecture)
-        ours, examples = our_run(model, 1, "loss=reward_model")
+        ours, examples = on_random_pairs(model, 1, "loss=reward_model")
         ends = {response[-1] == VOCABULARY["<eos>"] for example in examples for response in example.responses}
         assert ends == {True, False}, "some responses are to end with EOS, and some to be cut"
         rows = [{"chosen_ids": e.prompt + e.responses[0], "rejected_ids": e.prompt + e.responses[1]} for e in examples]
@@ -180,8 +162,7 @@ def reward_model(folder: Path) -> Iterator[Row]:
 
 
 def print_errors(title: str, compare: Callable[[Path], Iterator[Row]], last_column: str) -> None:
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        transformers.logging.set_verbosity_error()
+    with tempfile.TemporaryDirectory() as folder, quiet():
         rows = list(compare(Path(folder)))
     print(f"{title:<50}{'loss':>10}{'gradient norm':>16}{last_column:>26}")
     failed = []
@@ -193,16 +174,7 @@ def print_errors(title: str, compare: Callable[[Path], Iterator[Row]], last_colu
         raise SystemExit(f"On the wrong side of {TOLERANCE}: {'; '.join(failed)}")
 
 
-def main() -> None:
-    transformers.logging.disable_progress_bar()
-    print(f"Relative error against TRL {trl.__version__}'s trainers")
-    tables = [
-        (f"moving reference, {UPDATES} updates", moving_reference, "change of the weights"),
-        ("reward model", reward_model, "worst weight's gradient"),
-    ]
-    for title, compare, last_column in tables:
-        print_errors(title, compare, last_column)
-
-
 if __name__ == "__main__":
-    main()
+    print(f"Relative error against TRL {trl.__version__}'s trainers")
+    print_errors(f"moving reference, {UPDATES} updates", moving_reference, "change of the weights")
+    print_errors("reward model", reward_model, "worst weight's gradient")

@@ -1,38 +1,33 @@
 """The benchmarks' pairs, batches and random models."""
 
-import io
-import random
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import utils
-from benchmarks.harness import Batches, compose
+from benchmarks.harness import DEVICE, Batches, compose, quiet
 from leandpo.batching import n_tokens
-from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.model.weights import tokenizer_for
 from preference_datasets import prepare_data
 
 BATCH_SIZE = 8
-LAYERS, SMALL_VOCABULARY = 3, 512  # with the default width the head is then 2% of the work, much as at 2.8B
+SMALL_VOCABULARY = 512  # with the default width the head is then 2% of the work, much as at 2.8B
 
 
-def read_pairs(dataset: str, model: str, max_length: int = 512) -> list[Example]:
-    """Up to 4,000 random training pairs, as train.py would cut them."""
+def read_examples(dataset: str, model: str, max_length: int, kind: str = "pairs", **source: str) -> Any:
+    """The training examples, as train.py would cut them."""
     config = compose(f"model.name_or_path={model}", f"max_length={max_length}", "n_eval_examples=0")
     config.datasets = [dataset]
-    cache = utils.get_local_dir(config.local_dirs)
-    with redirect_stdout(io.StringIO()):
-        pairs = prepare_data(config, tokenizer_for(config.model), "pairs", (), cache).train
-    if len(pairs) < 10 * BATCH_SIZE:
-        raise UserError(f"{dataset} has {len(pairs)} usable pairs, and the benchmark needs {10 * BATCH_SIZE}")
-    return [pairs[index] for index in random.Random(0).sample(range(len(pairs)), min(len(pairs), 4000))]
+    if source:
+        config.sources[dataset] = {**config.sources[dataset], **source}
+    with quiet():
+        return prepare_data(config, tokenizer_for(config.model), kind, (), utils.get_local_dir(config.local_dirs)).train
 
 
 def folded(pairs: list[Example]) -> list[Example]:
@@ -57,9 +52,7 @@ def waste(batches: Batches) -> float:
     return sum(2 * len(batch) * max(map(longer_row, batch)) for batch in batches) / sum(map(n_tokens, chain(*batches)))
 
 
-def typical(
-    batches: Batches, count: int, key: Callable[[list[Example]], float] = lambda batch: waste([batch])
-) -> Batches:
+def typical(batches: Batches, count: int, key: Callable = lambda batch: waste([batch])) -> Batches:
     """Batches at evenly spaced ranks. A few drawn at random would mostly measure the luck of the draw."""
     ranked = sorted(batches, key=key)
     picked = [ranked[int((n + 0.5) / count * len(ranked))] for n in range(count)]
@@ -67,9 +60,10 @@ def typical(
     return picked
 
 
-def random_model(folder: Path, width: int, vocabulary: int, layers: int = LAYERS) -> str:
-    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": max(1, width // 64)}
+def random_model(folder: Path, width: int, layers: int, vocabulary: int, head_size: int = 64, dtype: Any = None) -> str:
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // head_size}
     torch.manual_seed(0)
     config = AutoConfig.for_model("gpt_neox", vocab_size=vocabulary, num_hidden_layers=layers, **sizes)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    with DEVICE:
+        AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
     return str(folder)

@@ -11,6 +11,7 @@ from benchmarks.gpu import EPOCH_PAIRS
 from rehearsal.run import CARDS_COMMAND, MEMORY_RUNS, MEMORY_TOLERANCE, Rehearsal, in_own_process
 
 RATED_FLOPS = 989e12
+N_BATCHES = 63  # of made-up data, as in a sample of 4,000 pairs at the DPO paper's batch size
 ON_HH = [CARDS_COMMAND, ["experiment=pythia28_sft"], ["experiment=pythia28_dpo"]]
 
 
@@ -47,7 +48,8 @@ def main() -> None:
     runs = [([*command, f"n_workers={n}"], None) for command in ON_HH for n in (1, 4)] + list(MEMORY_RUNS.values())
     failed = False
     for overrides, length in [(given.overrides, given.length)] if given.overrides else runs:
-        rehearsal = in_own_process(overrides, length=length, hh=None if length else given.data)
+        data = {"length": length} if length else {"hh": given.data, "n_batches": N_BATCHES}
+        rehearsal = in_own_process(overrides, None, **data)
         faults = rehearsal.faults()
         if abs(rehearsal.plan.peak_memory_gb / rehearsal.peak_memory_gb - 1) > MEMORY_TOLERANCE:
             faults.append(f"the dry run's memory is off by more than {MEMORY_TOLERANCE:.0%}")

@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from leandpo import devices
 from rehearsal.meter import PRODUCTS, SLOWDOWN, Meter, factors
 
 aten = torch.ops.aten
@@ -63,6 +64,7 @@ def pretend(meter: Meter, capability: tuple[int, int] = (9, 0)) -> "FakeDevice":
             meter.wait_for_event()
 
     card = SimpleNamespace(major=capability[0], minor=capability[1], multi_processor_count=132, total_memory=CAPACITY)
+    card.name = "NVIDIA H100 80GB HBM3"
     card.memory_clock_rate, card.memory_bus_width = 2_619_000, 5120  # bitsandbytes chooses its kernel by these
     constants = {
         **dict.fromkeys(["is_available", "is_initialized", "is_bf16_supported"], True),
@@ -71,24 +73,28 @@ def pretend(meter: Meter, capability: tuple[int, int] = (9, 0)) -> "FakeDevice":
         "is_current_stream_capturing": False,
         "current_device": 0,
         "device_count": meter.n_workers,
-        "get_device_name": "NVIDIA H100 80GB HBM3",
+        "get_device_name": card.name,
         "get_device_capability": capability,
         "get_device_properties": card,
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "Event": Event(),
     }
-    functions: dict[str, Callable[[], Any]] = {name: lambda value=value: value for name, value in constants.items()}  # type: ignore[misc]
-    functions |= {
-        "synchronize": meter.wait,
-        "memory_allocated": lambda: meter.held,
-        "memory_reserved": lambda: meter.held,
-        "mem_get_info": lambda: (CAPACITY - meter.held, CAPACITY),
-        "max_memory_allocated": lambda: meter.peak,
-        "reset_peak_memory_stats": lambda: setattr(meter, "peak", meter.held),
-    }
-    for name, function in functions.items():
-        setattr(torch.cuda, name, lambda *args, function=function, **keywords: function())
-
+    for name, value in constants.items():
+        setattr(torch.cuda, name, lambda *args, value=value, **keywords: value)
+    torch.cuda.synchronize = lambda device=None: meter.wait()
+    devices.accelerator = SimpleNamespace(  # type: ignore[assignment]  # torch's own has to go on seeing the one above
+        current_accelerator=lambda: torch.device("cuda"),
+        is_available=torch.cuda.is_available,
+        device_count=torch.cuda.device_count,
+        set_device_index=torch.cuda.set_device,
+        current_device_index=torch.cuda.current_device,
+        synchronize=meter.wait,
+        memory_allocated=lambda: meter.held,
+        memory_reserved=lambda: meter.held,
+        get_memory_info=lambda: (CAPACITY - meter.held, CAPACITY),
+        max_memory_allocated=lambda: meter.peak,
+        reset_peak_memory_stats=lambda: setattr(meter, "peak", meter.held),
+    )
     resize = torch.UntypedStorage.resize_
 
     def metered_resize(storage: torch.UntypedStorage, size: int) -> Any:

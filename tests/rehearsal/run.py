@@ -24,22 +24,20 @@ from omegaconf import OmegaConf
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import train
-from benchmarks.harness import compose, in_order
-from leandpo import parallel
+from benchmarks.harness import compose
+from leandpo import parallel, probe, sampling
 from leandpo.batching import Schedule, n_tokens
 from leandpo.data.prepared import PreparedData
 from leandpo.examples import Example
-from leandpo.model import flops, loading, precision_check
-from leandpo.model.precision import Precision
-from leandpo.model.pythia import has_exact_keys
+from leandpo.model import loading, precision
+from leandpo.model.precision import Precision, has_exact_keys
 from leandpo.planning import plan
-from leandpo.runtime import base, checkpoints, launch, shared_sampling
+from leandpo.runtime import checkpoints, launch
 from leandpo.runtime.checks import check_config
 from leandpo.runtime.job import Job
 from rehearsal import fake_cuda, stand_ins
 from rehearsal.meter import Meter, Phase
 
-N_BATCHES = 63  # of made-up data, as in a sample of 4,000 pairs at the DPO paper's batch size
 CARDS_COMMAND = ["model=pythia28", "datasets=[hh]", "loss=dpo", "trainer=FSDPTrainer"]
 LLAMA = "model=llama3-8b loss=dpo trainer=FSDPTrainer sample_during_eval=false batch_size=8 eval_batch_size=8"
 MIXED, FROZEN = "model.fsdp_policy_mp=bfloat16", "model.policy_dtype=bfloat16"
@@ -65,7 +63,6 @@ class Rehearsal:
     config: Any
     plan: plan.Plan  # the dry run's, for the same command without sampling
     phases: list[Phase]
-    is_packed: bool
     micro_batches: int  # the most in an update
     useful_flops: float  # of the median batch's forward pass
     has_exact_keys: bool  # so that a quarter of each block's products are in float32
@@ -80,8 +77,8 @@ class Rehearsal:
         return max(phase.peak for phase in self.phases if phase.name in names) / 1e9
 
     def faults(self) -> list[str]:
-        """A wrong device, dtype or argument has raised by now."""
-        faults = [] if self.is_packed else ["it fell back to padded rows"]
+        """A wrong device, dtype or argument has raised by now, and so has a fall back to padded rows."""
+        faults = []
         is_mixed = Precision.of_policy(self.config.model).compute != torch.float32
         for update in self.named("update"):
             if update.waits > 1:
@@ -114,6 +111,7 @@ def rehearse(
     layers: int | None = None,
     length: int | None = None,
     hh: str | None = None,
+    n_batches: int = 3,
     capability: tuple[int, int] = (9, 0),
 ) -> Rehearsal:
     """The model is cut to `layers`. The data is the folder `hh`, or else made up, as `stand_ins.write_pairs` says."""
@@ -124,9 +122,8 @@ def rehearse(
         if hh:
             config.datasets, config.model.tokenizer_name_or_path = [hh], "EleutherAI/pythia-14m"
         else:
-            n_train = config.batch_size * (3 if length else N_BATCHES)
             config.model.tokenizer_name_or_path = str(stand_ins.save_tokenizer(folder / "tokenizer"))
-            config.datasets = [str(stand_ins.write_pairs(folder / "data", n_train, length))]
+            config.datasets = [str(stand_ins.write_pairs(folder / "data", config.batch_size * n_batches, length))]
         OmegaConf.resolve(config)
         check_config(config)
         # The peak that it is compared with leaves sampling out.
@@ -154,7 +151,8 @@ def _train(meter: Meter, planned: plan.Plan, report: Callable[[Rehearsal], None]
     # The first update has no optimiser state yet. Then come the median batch, for the time, and the largest.
     chosen = [batches[0], batches[len(batches) // 2], batches[-1]]
     few: Any = data.eval[: config.eval_batch_size]
-    job = replace(job, data=PreparedData(in_order(chosen, config.seed), few, ""))
+    in_order: Any = sum(chosen, [])
+    job, config.shuffle = replace(job, data=PreparedData(in_order, few, "")), False
 
     kind: Any = hydra.utils.get_class(config.trainer._target_)
 
@@ -181,16 +179,19 @@ def _train(meter: Meter, planned: plan.Plan, report: Callable[[Rehearsal], None]
     rounds = max(len(trainer.deal(batch, train=True)) for batch in chosen)
     useful = trainer.flops.forward(chosen[1])
     is_exact = has_exact_keys(trainer.policy.model.config, trainer.policy.compute_dtype)
-    report(Rehearsal(config, planned, meter.phases, trainer.policy.packed, rounds, useful, is_exact))
+    report(Rehearsal(config, planned, meter.phases, rounds, useful, is_exact))
 
 
 def _stand_in_for_weights_and_peers() -> None:
     """Weights are never read, and the other workers always agree with this one."""
-    load_model, init_process_group = loading.load_model, dist.init_process_group
+    load_model, why_not_packed, init_process_group = loading.load_model, probe.why_not_packed, dist.init_process_group
 
     def load_on_meta(source: Any, dtype: torch.dtype, n_tokens: int, read_weights: bool = True) -> Any:
         with torch.device("meta"):
             return load_model(source, dtype, n_tokens, read_weights=False)
+
+    def has_to_pack(*arguments: Any) -> None:
+        assert not (reason := why_not_packed(*arguments)), f"it fell back to padded rows: {reason}"
 
     def gather_from_all(values: list[Any], value: Any) -> None:
         values[:] = [value] * len(values)
@@ -199,15 +200,15 @@ def _stand_in_for_weights_and_peers() -> None:
 
     for owner, name, stand_in in [
         (loading, "load_model", load_on_meta),
-        (flops, "matmul_rate", lambda *args, **keywords: 1e12),
+        (probe, "why_not_packed", has_to_pack),
         (dist, "init_process_group", lambda backend, **options: init_process_group("fake", **options)),
         (dist, "all_gather_object", gather_from_all),
         (dist, "broadcast_object_list", nothing),
         (dist, "barrier", nothing),
-        (shared_sampling, "split_evenly", lambda lengths, *_: [list(range(len(lengths)))]),  # no peer draws any
-        (base, "sample_length", lambda *_: 3),  # without values no sample would stop
+        (sampling, "split_evenly", lambda lengths, *_: [list(range(len(lengths)))]),  # no peer draws any
+        (sampling, "SAMPLE_TOKENS", 3),  # without values no sample would stop
         (PreparedData, "longest_response", 3),
-        (precision_check, "LOWEST_COSINE", 0),  # and a cosine means nothing
+        (precision, "LOWEST_COSINE", 0),  # and a cosine means nothing
         (dist.ProcessGroup, "set_timeout", nothing),
         (parallel.World, "check_links", nothing),  # its thread would not see the fake device
     ]:

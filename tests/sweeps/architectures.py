@@ -44,7 +44,7 @@ from leandpo.probe import blaming_the_model
 from leandpo.runtime import console, launch
 from leandpo.runtime.checks import trainer_class
 from leandpo.runtime.job import Job
-from leandpo.runtime.shared_sampling import sample_together
+from leandpo.sampling import sample_together
 from sweeps.tiny_models import CLASSES, one_line, save_tiny_model
 
 SECONDS, MEMORY = 180, 8e9  # for one architecture
@@ -110,11 +110,11 @@ def composed(*overrides: str) -> DictConfig:
 
 def some_samples(trainer: Any) -> list[tuple[Example, float]]:
     """Two for each training prompt, with the log-probabilities that the sampler gave them."""
-    prompts = [example.prompt for example in trainer.job.data.train]
+    policy, tokenizer, prompts = trainer.policy, trainer.job.tokenizer, [each.prompt for each in trainer.job.data.train]
     draws = torch.rand(len(prompts), 2, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     with blaming_the_model("set sample_during_eval=false, as this model's generate method fails"):
-        drawn = zip(prompts, sample_together(trainer, trainer.policy, prompts, draws), strict=True)
-    return [(Example(prompt, [each.tokens]), each.logp) for prompt, own in drawn for each in own]
+        drawn = sample_together(policy, trainer.world, tokenizer, prompts, draws, 1.0, 48, None, trainer.kept_whole)
+    return [(Example(prompts[n], [each.tokens]), each.logp) for n, own in enumerate(drawn) for each in own]
 
 
 def check(architecture: str, folder: Path, overrides: list[str]) -> Outcome:
