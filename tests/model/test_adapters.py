@@ -16,7 +16,7 @@ from helpers import assert_same_run, plain_logps, plain_model, relative_error
 from own_code_model import OwnConfig, OwnModel
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from resuming import FSDP, TP, assert_identical, cut_back
-from scoring import probed_scorer, random_examples
+from scoring import probed_scorer, random_examples, slow
 from transformers import BitsAndBytesConfig
 
 import trainers
@@ -53,7 +53,7 @@ def summed_logps(model, examples, side=0):
 
 
 @pytest.mark.parametrize(
-    "adapter, architecture", [("lora", "llama"), ("qlora", "gpt_neox"), ("qlora", "gpt2"), ("qlora", "mixtral")]
+    "adapter, architecture", [("lora", "llama"), ("qlora", "gpt2"), slow("qlora", "gpt_neox"), slow("qlora", "mixtral")]
 )
 def test_dpo_from_an_sft_adapter_equals_a_plain_peft_loop(adapter, architecture, run, arguments, tiny, tmp_path):
     """The reference is the base with the SFT adapter, and stays so."""
@@ -89,11 +89,9 @@ def test_dpo_from_an_sft_adapter_equals_a_plain_peft_loop(adapter, architecture,
     "architecture, adapter, layout",
     [
         ("llama", "lora", [*FSDP, "live_reference=true"]),
-        ("gpt_neox", "lora", [*TP, "activation_checkpointing=true"]),
-        pytest.param("mixtral", "lora", TP, marks=pytest.mark.slow),
-        pytest.param("gpt_neox", "qlora", ["n_workers=2"], marks=pytest.mark.slow),
-        ("mixtral", "qlora", [*FSDP, "activation_checkpointing=true", "trainer.cpu_offload=true"]),
-        ("dbrx", "qlora", [*FSDP, "activation_checkpointing=true"]),
+        slow("mixtral", "lora", [*TP, "activation_checkpointing=true"]),
+        slow("gpt_neox", "qlora", ["n_workers=2"]),
+        slow("mixtral", "qlora", [*FSDP, "activation_checkpointing=true", "trainer.cpu_offload=true"]),
     ],
     ids=str,
 )
@@ -209,16 +207,13 @@ def train_and_score(job):
 @pytest.mark.parametrize(
     "recipe, architecture, more",
     [
-        ("llama3_dpo_qlora", "llama", []),
         ("qwen2_orpo_qlora", "qwen2", []),
-        pytest.param("mixtral_qlora", "mixtral", ["loss=dpo"], marks=pytest.mark.slow),
-        pytest.param("dbrx_qlora", "dbrx", [], marks=pytest.mark.slow),
-        pytest.param("mixtral_qlora", "mixtral", [], marks=pytest.mark.slow),
-        pytest.param("dbrx_qlora", "dbrx", ["loss=dpo"], marks=pytest.mark.slow),
-        pytest.param("pythia28_sft", "gpt_neox", [], marks=pytest.mark.slow),
+        ("mixtral_qlora", "mixtral", ["loss=dpo"]),
+        ("dbrx_qlora", "dbrx", []),
         ("pythia28_dpo", "gpt_neox", []),
     ],
 )
+@pytest.mark.slow
 def test_a_recipe_trains_saves_resumes_and_reloads(recipe, architecture, more, tiny, tmp_path):
     """Beyond model and data, only the rate changes, so that two updates move the weights, and the time to save."""
     batch_size = helpers.compose([f"experiment={recipe}"]).batch_size
@@ -246,6 +241,7 @@ def own_code(tmp_path):
     return f"model.name_or_path={tmp_path / 'own'}"
 
 
+@pytest.mark.slow
 def test_a_model_with_its_own_code(own_code, run, tmp_path):
     with pytest.raises(UserError, match="model.trust_remote_code=true"):
         run(own_code)

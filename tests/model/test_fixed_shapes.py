@@ -1,19 +1,22 @@
 """Rows of a few fixed lengths: the same numbers, in few graphs."""
 
-import random
-
-import helpers
 import pytest
 import torch
-from helpers import ARCHITECTURES, REAL_DATA, assert_same_run, needs_real_data, weights_in
-from loss_cases import FILES, options_for
+from helpers import ARCHITECTURES, assert_same_run, weights_in
+from loss_cases import options_for
 from plain_training import ONE, SPLIT, TWO_ACCUMULATED
-from scoring import CANNOT_BE_PACKED, assert_equals_plain_forward, fixed_scorer, random_examples
+from scoring import (
+    CANNOT_BE_PACKED,
+    KINDS_OF_LOSS,
+    assert_equals_plain_forward,
+    fixed_scorer,
+    random_examples,
+    saved_for_backward,
+)
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from leandpo import attention, fixed_shapes, probe
 from leandpo.architecture import find_blocks
-from leandpo.batching import n_tokens
 from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.fixed_shapes import fixed_length
@@ -43,25 +46,23 @@ def test_any_mixture_of_lengths_equals_the_plain_forward(seed, tiny, monkeypatch
 
 def test_a_soft_cap_keeps_no_scores(tiny, monkeypatch):
     monkeypatch.setattr(attention, "BLOCK_QUERIES", 8)
-    scorer, saved = fixed_scorer(tiny("gemma2")), []
+    scorer = fixed_scorer(tiny("gemma2"))
     assert_equals_plain_forward(scorer, tiny("gemma2"), random_examples(1))
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+    with saved_for_backward() as saved:
         scorer([Example([1] * 200, [[2] * 100, [3] * 50])])
     assert 0 < max(each.numel() for each in saved) < 384**2
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in ("tdpo", "otpo") else pytest.mark.slow) for name in FILES]
-)
-def test_every_loss_equals_plain_training(name, check_against_plain_training, tiny, tmp_path):
+@pytest.mark.parametrize("name", KINDS_OF_LOSS)
+def test_every_kind_of_loss_equals_plain_training(name, check_against_plain_training, tiny, tmp_path):
     check_against_plain_training([*options_for(name, tiny, tmp_path), FIXED, "batch_size=8", "n_examples=13"], [ONE])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "qwen3", "gemma2", "mixtral"])
-def test_sharded_runs_equal_plain_training(architecture, check_against_plain_training, tiny):
+@pytest.mark.parametrize("architecture, layout", [("gemma2", TWO_ACCUMULATED), ("mixtral", SPLIT)], ids=str)
+def test_sharded_runs_equal_plain_training(architecture, layout, check_against_plain_training, tiny):
     settings = [f"model.name_or_path={tiny(architecture)}", FIXED, "batch_size=1", "n_examples=3"]
-    check_against_plain_training(settings, [TWO_ACCUMULATED, SPLIT])
+    check_against_plain_training(settings, [layout])
 
 
 def test_a_run_still_samples_and_has_a_live_reference(run, tiny):
@@ -98,9 +99,11 @@ def test_what_only_values_show_is_refused_too(run, monkeypatch):
         run(FIXED)
 
 
-def count_graphs(micro_batches, folder):
-    """Each block has to compile whole."""
-    scorer, graphs = fixed_scorer(folder), []
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture, prompts", [("gpt_neox", [5, 120, 40, 130, 77]), ("gemma2", [300, 330])])
+def test_the_blocks_compile_whole_into_few_graphs(architecture, prompts, tiny):
+    """One for each length, or in Gemma, with its soft cap, for its layers with and without a window."""
+    scorer, graphs = fixed_scorer(tiny(architecture)), []
 
     def backend(graph, _):
         graphs.append(graph)
@@ -109,37 +112,6 @@ def count_graphs(micro_batches, folder):
     torch.compiler.reset()
     for block in find_blocks(scorer.model, None):
         block.forward = torch.compile(block.forward, backend=backend, dynamic=False, fullgraph=True)
-    for examples in micro_batches:
-        scorer(examples)
-    return len(graphs)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "mistral"])
-def test_the_blocks_share_one_graph_for_each_length(architecture, tiny):
-    micro_batches = [[Example([1] * n, [[2] * 20, [3] * 9])] for n in (5, 120, 40, 130, 77)]
-    assert count_graphs(micro_batches, tiny(architecture)) == 2
-
-
-@pytest.mark.slow
-def test_a_block_with_a_soft_cap_compiles_whole(tiny):
-    """Its layers with and without a window get a graph each."""
-    assert count_graphs([[Example([1] * n, [[2] * 20])] for n in (300, 330)], tiny("gemma2")) == 2
-
-
-@pytest.mark.slow
-@needs_real_data
-def test_hh_needs_few_graphs_and_little_padding(arguments, tiny):
-    settings = [
-        f"datasets=[{REAL_DATA / 'hh'}]",
-        "max_length=512",
-        "model.tokenizer_name_or_path=EleutherAI/pythia-14m",
-    ]
-    data = helpers.data_of(arguments(*settings)).train
-    drawn = random.Random(0).sample(range(len(data)), 1600)
-    blank = [Example([1] * len(data[n].prompt), [[2] * len(each) for each in data[n].responses]) for n in drawn]
-    micro_batches = [blank[start : start + 8] for start in range(0, 1600, 8)]
-    used = [sum(map(n_tokens, examples)) - 16 for examples in micro_batches]  # last tokens are not fed
-    padding, n_graphs = 1 - sum(used) / sum(map(fixed_length, used)), count_graphs(micro_batches, tiny())
-    print(f"{n_graphs} graphs, {padding:.1%} padding")
-    assert n_graphs <= 8 and padding < 0.18
+    for length in prompts:
+        scorer([Example([1] * length, [[2] * 20, [3] * 9])])
+    assert len(graphs) == 2

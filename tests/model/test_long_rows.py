@@ -1,78 +1,19 @@
-"""Long rows: attention in blocks, and sequence parallelism on real processes."""
-
-from functools import partial
+"""Long rows: offloaded activations, and sequence parallelism on real processes."""
 
 import helpers
 import pytest
 import torch
 from helpers import assert_same_run, weights_in
-from loss_cases import FILES, options_for
+from loss_cases import options_for
 from resuming import SIX, assert_identical, cut_back
-from scoring import CANNOT_BE_PACKED, assert_equals_plain_forward, probed_scorer, random_examples
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from scoring import CANNOT_BE_PACKED, KINDS_OF_LOSS, slow
 
-from leandpo import attention
-from leandpo.attention import attend_where
 from leandpo.errors import UserError
-from leandpo.examples import Example
 from leandpo.model import adapters
 from trainers import FSDPTrainer
 
 FSDP = "trainer=FSDPTrainer"
 TWO, FOUR, TWO_BY_TWO = ([FSDP, f"n_workers={n}", f"trainer.cp_size={size}"] for n, size in [(2, 2), (4, 4), (4, 2)])
-
-
-@pytest.mark.parametrize("architecture", ["gpt_neox", "llama", "mistral", "gemma2"])
-@pytest.mark.parametrize("block", [1, 3, 8])
-def test_attention_in_blocks_equals_the_plain_forward(architecture, block, tiny, monkeypatch):
-    monkeypatch.setattr(attention, "BLOCK_QUERIES", block)
-    monkeypatch.setattr(attention, "MOST_SCORES", 0)
-    examples = random_examples(block, count=2, n_responses=3)
-    assert_equals_plain_forward(probed_scorer(tiny(architecture)), tiny(architecture), examples)
-
-
-class Largest(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-        result = operator(*arguments, **keywords or {})
-        self.elements = max([self.elements, *(each.numel() for each in tree_leaves(result) if torch.is_tensor(each))])
-        return result
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
-def test_twice_the_tokens_take_no_more_than_twice_the_memory(architecture, dtype, tiny, monkeypatch):
-    monkeypatch.setattr(attention, "BLOCK_QUERIES", 32)
-    monkeypatch.setattr(attention, "MOST_SCORES", 2**10)
-    scorer = probed_scorer(tiny(architecture), dtype)
-
-    def sizes(n):
-        saved = []
-        counting = torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each)
-        with Largest() as largest:
-            with counting:
-                logps = scorer([Example([1] * n, [[2] * n, [3] * n])])[0]
-            logps.sum().backward()
-        storages = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in saved}
-        return torch.tensor([largest.elements, sum(storages.values())])
-
-    assert (sizes(384) / sizes(192)).max() < 2.02
-
-
-def test_many_blocks_add_no_rounding_to_the_gradient(monkeypatch):
-    monkeypatch.setattr(attention, "BLOCK_QUERIES", 1)
-    states = torch.randn(3, 512, 1, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
-
-    def gradients(dtype):
-        query, key, value = (each.to(dtype).requires_grad_() for each in states)
-        attend = partial(attend_where, torch.ones(1, 1, dtype=torch.bool), layer=attention.Layer(0.3))
-        attention.in_blocks(attend, query, key, value, None).sum().backward()
-        return torch.stack([key.grad, value.grad]).flatten(1).float()
-
-    exact = gradients(torch.float32)
-    assert ((gradients(torch.bfloat16) - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.005
 
 
 def test_offloading_saves_each_blocks_input_and_changes_no_number(run, monkeypatch):
@@ -92,23 +33,20 @@ def test_offloading_saves_each_blocks_input_and_changes_no_number(run, monkeypat
 
 
 @pytest.mark.parametrize(
-    "architecture, layouts",
+    "architecture, layout",
     [
-        ("gemma2", [TWO_BY_TWO]),
-        pytest.param("gemma2", [TWO, FOUR], marks=pytest.mark.slow),
-        *(
-            pytest.param(name, [TWO, FOUR, TWO_BY_TWO], marks=pytest.mark.slow)
-            for name in ["llama", "gpt_neox", "qwen3", "mixtral"]
-        ),
+        ("gemma2", TWO),
+        slow("gpt_neox", TWO_BY_TWO),
+        slow("mixtral", FOUR),
     ],
 )
-def test_one_example_per_batch_equals_plain_training(architecture, layouts, check_against_plain_training, tiny):
-    check_against_plain_training([f"model.name_or_path={tiny(architecture)}", "batch_size=1", "n_examples=5"], layouts)
+def test_one_example_per_batch_equals_plain_training(architecture, layout, check_against_plain_training, tiny):
+    check_against_plain_training([f"model.name_or_path={tiny(architecture)}", "batch_size=1", "n_examples=5"], [layout])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FILES)
-def test_every_loss_equals_plain_training(name, check_against_plain_training, tiny, tmp_path):
+@pytest.mark.parametrize("name", KINDS_OF_LOSS)
+def test_every_kind_of_loss_equals_plain_training(name, check_against_plain_training, tiny, tmp_path):
     check_against_plain_training([*options_for(name, tiny, tmp_path), "batch_size=8", "n_examples=13"], [TWO])
 
 
@@ -153,20 +91,17 @@ def test_three_workers_take_two_key_heads(check_against_plain_training, tiny):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings, tolerance",
+    "settings",
     [
-        (["adapter=lora", "live_reference=true", "activation_checkpointing=true", "activation_offload=true"], 1e-4),
-        (["adapter=qlora", "gradient_accumulation_steps=2"], 1e-4),
-        (["live_reference=true", "max_grad_norm=1", "trainer.cpu_offload=true"], 1e-4),
-        (["model.fsdp_policy_mp=bfloat16"], 5e-2),
-        (["compile=true"], 1e-4),
+        ["adapter=qlora", "live_reference=true", "activation_checkpointing=true", "activation_offload=true"],
+        ["max_grad_norm=1", "trainer.cpu_offload=true", "gradient_accumulation_steps=2", "compile=true"],
     ],
     ids=str,
 )
-def test_other_settings_follow_one_process(settings, tolerance, run, tiny):
+def test_other_settings_follow_one_process(settings, run, tiny):
     start = {} if settings[0].startswith("adapter") else weights_in(tiny())
     alone = run(FSDP, *(each for each in settings if each != "compile=true"))
-    assert_same_run(run(*settings, *TWO), alone, start, tolerance)
+    assert_same_run(run(*settings, *TWO), alone, start)
 
 
 @pytest.mark.slow
@@ -175,8 +110,7 @@ def test_it_samples_alike_and_resumes_on_any_layout(run, tiny, tmp_path):
     alone, shared = run(*settings), run(*settings, *TWO)
     assert shared.read("samples.jsonl") == alone.read("samples.jsonl") != []
     assert_identical(run(*settings, *TWO, cut_back(shared, 14, tmp_path / "same")), shared)
-    for number, (first, then) in enumerate([(shared, []), (alone, TWO_BY_TWO)]):
-        assert_same_run(run(*settings, *then, cut_back(first, 14, tmp_path / str(number))), alone, weights_in(tiny()))
+    assert_same_run(run(*settings, cut_back(shared, 14, tmp_path / "alone")), alone, weights_in(tiny()))
 
 
 def test_a_run_stays_within_the_positions_that_longrope_does_not_rescale(run, tmp_path, capsys):

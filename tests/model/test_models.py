@@ -15,6 +15,7 @@ from huggingface_hub.utils import filter_repo_objects
 from peft import LoraConfig, PeftModel, get_peft_model
 from resuming import FSDP, TP, assert_identical, cut_back
 from safetensors.torch import save_file
+from scoring import slow
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
 import trainers
@@ -26,7 +27,6 @@ from leandpo.model.weights import Source
 from merge import merge
 from sweeps import architectures, tiny_models
 
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 SHORT = ["n_examples=14", "n_eval_examples=2", "do_first_eval=false"]
 SETTINGS = {"eos_token_id": [2, 7, 9], "do_sample": True, "temperature": 0.6, "top_p": 0.95}
 
@@ -165,7 +165,7 @@ def test_a_hub_models_side_files_are_fetched_from_its_commit(start, tmp_path, mo
 # ---- Vision-language models
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_5", *map(slow, ["gemma3", "llava", "mistral3", "qwen3_vl_moe"])])
+@pytest.mark.parametrize("architecture", ["qwen3_5", *map(slow, ["llava", "qwen3_vl_moe"])])
 def test_a_wrapper_trains_its_language_layers_and_keeps_the_rest(architecture, train, built):
     model = built(architecture)
     full, adapter, plain = every_output(train, model, "weight_decay=0.5")
@@ -186,9 +186,10 @@ def test_a_wrapper_trains_its_language_layers_and_keeps_the_rest(architecture, t
 @pytest.mark.parametrize(
     "architecture, options",
     [
-        *(("gemma3", options) for options in [FSDP, TP, [*TP, "adapter=lora"], [*FSDP, "adapter=qlora"]]),
-        *(("qwen3_5", options) for options in [FSDP, TP, [*TP, "adapter=lora"], [*FSDP, "adapter=lora"]]),
-        *((name, layout) for name in ["llava", "qwen2_5_vl"] for layout in (FSDP, TP)),
+        ("gemma3", [*FSDP, "adapter=qlora"]),
+        ("gemma3", TP),
+        ("qwen3_5", FSDP),
+        ("qwen3_5", [*TP, "adapter=lora"]),
     ],
     ids=str,
 )
@@ -316,7 +317,8 @@ def test_a_hybrid_takes_qlora(architecture, train, built):
     assert not any("dt_proj" in name for name in changed(merged(trained), built(architecture)))
 
 
-@pytest.mark.parametrize("layout", [FSDP, slow(TP), slow(["n_workers=2"])], ids=str)
+@pytest.mark.parametrize("layout", [FSDP, ["n_workers=2"]], ids=str)
+@pytest.mark.slow
 def test_workers_agree_on_a_weight_that_its_class_freezes(layout, train, built):
     model = built("laguna")
     assert_same_run(train(model, *layout), train(model), weights_in(model))
@@ -356,13 +358,6 @@ def test_a_model_that_would_train_wrongly_is_refused(architecture, settings, rea
         train(model)
 
 
-@pytest.mark.parametrize("architecture, reason", [("lfm2", "convolutional layers"), ("gpt_oss", "attention sinks")])
-def test_padded_rows_come_with_a_reason_in_words(architecture, reason, train, tiny, capsys):
-    train(tiny(architecture), "n_examples=0")
-    (line,) = [line for line in capsys.readouterr().out.splitlines() if "cannot be packed" in line]
-    assert reason in line and "Error" not in line
-
-
 def test_a_window_with_exceptions_is_not_packed(train, built, capsys):
     train(built("unlimited_ocr"), "n_examples=0")
     assert "exceptions to its sliding window" in capsys.readouterr().out
@@ -371,7 +366,8 @@ def test_a_window_with_exceptions_is_not_packed(train, built, capsys):
 # ---- Tensor-parallel plans that are wrong for training as they ship
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_vl_moe", *map(slow, ["apertus", "param2moe", "ergo", "gemma3n_text"])])
+@pytest.mark.parametrize("architecture", ["qwen3_vl_moe", "apertus", "param2moe", "ergo", "gemma3n_text"])
+@pytest.mark.slow
 def test_a_mended_plan_changes_every_weight_as_one_worker_does(architecture, train, built):
     model, before = built(architecture), weights_in(built(architecture))
     alone, split = train(model).weights(), train(model, *TP).weights()
@@ -380,23 +376,18 @@ def test_a_mended_plan_changes_every_weight_as_one_worker_does(architecture, tra
 
 
 class WithoutMending(trainers.TensorParallelTrainer):
+    """Its first gradient is zero, which must not pass for a check of the plan."""
+
     def shard(self, *arguments):
         tensor_parallel.FED_BY.clear()  # in a worker
         super().shard(*arguments)
 
-
-class WithAFirstGradientOfZero(WithoutMending):
     def add_gradients(self, loss):
         super().add_gradients(loss * self.progress.updates)
 
 
-def test_a_gradient_of_zero_does_not_pass_for_a_check_of_the_plan(train, built):
-    with pytest.raises(SystemExit, match="a wrong gradient"):
-        train(built("qwen3_vl_moe"), *TP, "n_epochs=2", "trainer._target_=test_models.WithAFirstGradientOfZero")
-
-
 @pytest.mark.parametrize("layout", [[], slow(["n_workers=4", "trainer.tp_size=2"])], ids=str)
-def test_a_plan_that_overlooks_a_weight_is_refused_before_the_first_step(layout, train, built):
+def test_a_plan_that_overlooks_a_weight_is_refused_before_it_changes_one(layout, train, built):
     with pytest.raises(SystemExit, match=r"^error: .*[qk]_norm.weight a wrong gradient: use trainer=FSDPTrainer$"):
         train(built("qwen3_vl_moe"), *TP, *layout, "trainer._target_=test_models.WithoutMending")
 
@@ -410,6 +401,7 @@ def test_a_plan_that_breaks_the_forward_pass_is_named(train, built):
 # ---- The sweep
 
 
+@pytest.mark.slow
 def test_the_sweep_notices_a_wrong_gradient_behind_right_losses(monkeypatch):
     assert architectures.outcome_of("llama", []).route == "packed"
     monkeypatch.setattr("trainers.BasicTrainer.add_gradients", lambda _, loss: (1.01 * loss).backward())

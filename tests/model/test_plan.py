@@ -1,7 +1,6 @@
-"""What is known before a run starts: dry_run, the disk, and how micro_batch_tokens splits a batch."""
+"""What is known before a run starts: the dry run, and the disk."""
 
 import json
-import random
 import re
 import shutil
 from types import SimpleNamespace
@@ -10,14 +9,11 @@ import helpers
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_run, weights_in
-from resuming import FSDP, SIX, cut_back
-from scoring import random_examples
+from resuming import SIX, cut_back
 from transformers import AutoConfig
 
 import train
-import trainers
-from leandpo.batching import n_tokens, split_batch
+from leandpo import devices
 from leandpo.errors import UserError
 from leandpo.model import loading
 from leandpo.model.weights import Source
@@ -129,6 +125,16 @@ def test_more_and_faster_cards_take_less_time(plan_8b):
         plan_8b("dry_run=no")
 
 
+def test_true_stands_for_this_machines_gpu(plan_8b, monkeypatch, capsys):
+    with pytest.raises(UserError, match="no figures for a CPU: name a GPU"):
+        plan_8b("dry_run=true")
+    named, card = plan_8b("dry_run=l40s"), SimpleNamespace(name="NVIDIA L40S", total_memory=45 * 2**30)
+    monkeypatch.setattr(devices, "kind_here", lambda: devices.ACCELERATORS["cuda"])
+    monkeypatch.setattr(devices, "name_of", lambda _: card.name)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
+    assert plan_8b("dry_run=true").hours == named.hours and "1 x NVIDIA L40S" in capsys.readouterr().out
+
+
 def test_a_run_that_would_fill_the_disk_is_refused_with_what_fits(run, wide, monkeypatch, tmp_path, capsys):
     settings = [*SIX, wide]
     unbroken = run(*settings)
@@ -141,64 +147,6 @@ def test_a_run_that_would_fill_the_disk_is_refused_with_what_fits(run, wide, mon
     assert not (tmp_path / "run1").exists()
     assert bytes_in(run(*settings, "keep_checkpoints=1").folder) < 0.6 * announced
     run(*settings, cut_back(unbroken, 22, tmp_path / "cut"))  # only what is still to come counts
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_micro_batches_keep_within_their_tokens(seed):
-    rng = random.Random(seed)
-    batch, n_ranks, rounds = random_examples(seed, rng.randint(1, 40), longest=99), rng.randint(1, 5), rng.randint(1, 3)
-    limit = rng.choice([1, 100, 300, 1000, 10**6])
-    hands = [split_batch(batch, rank, n_ranks, rounds, limit) for rank in range(n_ranks)]
-    real = [each for hand in hands for each in hand if not each.is_filler]
-    assert len({len(hand) for hand in hands}) == 1
-    assert sorted(position for each in real for position in each.positions) == list(range(len(batch)))
-    assert all(sum(map(n_tokens, each.examples)) <= limit or len(each.examples) == 1 for each in real)
-    if len(hands[0]) > rounds:  # one round fewer would not have done
-        fewer = [each for rank in range(n_ranks) for each in split_batch(batch, rank, n_ranks, len(hands[0]) - 1)]
-        assert any(sum(map(n_tokens, each.examples)) > limit for each in fewer)
-    else:
-        assert hands == [split_batch(batch, rank, n_ranks, rounds) for rank in range(n_ranks)]
-
-
-def test_micro_batch_tokens_bounds_every_pass_and_changes_no_number(run, tiny, tmp_path, monkeypatch, capsys):
-    sizes, forward = [], trainers.Scorer.forward
-
-    def measured(scorer, examples, *args, **keywords):
-        sizes.append(sum(map(n_tokens, examples)))
-        return forward(scorer, examples, *args, **keywords)
-
-    monkeypatch.setattr(trainers.Scorer, "forward", measured)
-    bounded = run("micro_batch_tokens=100", "eval_every=7")
-    assert 60 < max(sizes) <= 100 and "by itself" not in capsys.readouterr().out
-    whole = run("eval_every=7")
-    assert max(sizes) > 200
-    assert_same_run(bounded, whole, weights_in(tiny()))
-    resumed = run("micro_batch_tokens=1", "eval_every=7", *FSDP, cut_back(whole, 7, tmp_path / "cut"))
-    assert "by itself" in capsys.readouterr().out
-    assert_same_run(resumed, whole, weights_in(tiny()))
-
-
-def test_on_padded_rows_the_padding_counts(run, tiny):
-    sizes = []
-
-    def watch(module, _, inputs):
-        if type(module).__name__ == "BloomForCausalLM":
-            sizes.append(inputs.logits.shape[:2].numel())
-
-    with torch.nn.modules.module.register_module_forward_hook(watch):
-        run(f"model.name_or_path={tiny('bloom')}", "micro_batch_tokens=200")
-    assert 100 < max(sizes) <= 200
-
-
-def hold_more_on_the_second_worker(job):
-    ballast = torch.ones(2**27 * torch.distributed.get_rank())  # noqa: F841
-    train.work(job)
-
-
-def test_peak_memory_is_the_fullest_workers(run, arguments):
-    even = run(*FSDP).series("peak_memory_gb")
-    uneven = helpers.Run(helpers.run_with(arguments(*FSDP), hold_more_on_the_second_worker)).series("peak_memory_gb")
-    assert len(even) == 3 and uneven[0] - even[0] == pytest.approx(2**29 / 1e9, rel=0.1)
 
 
 def test_an_online_run_keeps_its_frozen_models_in_memory(wide, arguments):

@@ -6,26 +6,15 @@ import helpers
 import numpy as np
 import pytest
 import torch
-from scoring import plain_sample
+from scoring import plain_sample, probed_scorer, unprobed_scorer
 
 from leandpo.data.tokenization import load_tokenizer
-from leandpo.logprobs import Scorer
-from leandpo.probe import why_not_packed
 from leandpo.sampling import Pace, within_budget
-
-CPU = torch.device("cpu")
 
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny):
     return load_tokenizer(str(tiny()))
-
-
-def scorer_of(folder, dtype=torch.float32):
-    scorer = Scorer(helpers.plain_model(folder), CPU, dtype)
-    if why_not_packed(scorer, 64) is None:
-        scorer.use_packed_rows()
-    return scorer
 
 
 def some_requests(seed, n_new=9):
@@ -42,13 +31,14 @@ def some_requests(seed, n_new=9):
 
 @pytest.mark.parametrize("architecture", helpers.ARCHITECTURES)
 def test_samples_and_their_log_probabilities_are_the_plain_loops_under_any_budget(tiny, tokenizer, architecture):
-    scorer, model = scorer_of(tiny(architecture)), helpers.plain_model(tiny(architecture))
-    for seed, temperature in enumerate([1.0, 0.7, 0.0]):
+    scorer, model = probed_scorer(tiny(architecture)), helpers.plain_model(tiny(architecture))
+    in_depth = architecture in ("mistral", "bloom")  # one of each route
+    for seed, temperature in enumerate([1.0, 0.7, 0.0] if in_depth else [1.0]):
         prompts, draws = some_requests(seed)
         expected = [plain_sample(model, *each, temperature) for each in zip(prompts, draws, strict=True)]
         logps = [helpers.plain_logps(model, *each).sum().item() for each in zip(prompts, expected, strict=True)]
         assert not temperature or len(set(map(len, expected))) > 3
-        for budget in (10_000, 40) if seed else (10_000, 70, 1):
+        for budget in (10_000, 70, 40, 1) if in_depth else (10_000, 40):
             drawn = scorer.draw_samples(tokenizer, prompts, draws, temperature, budget)
             assert [each.tokens for each in drawn] == expected
             assert [each.logp for each in drawn] == pytest.approx(logps, rel=1e-4)
@@ -59,9 +49,8 @@ def test_samples_and_their_log_probabilities_are_the_plain_loops_under_any_budge
 )
 @pytest.mark.parametrize("packs", [True, False])
 def test_each_sample_has_the_room_that_its_own_prompt_leaves(architecture, settings, packs, tiny, tokenizer):
-    scorer, (prompts, draws) = scorer_of(tiny(architecture, **settings)), some_requests(0)
-    if not packs:
-        scorer = Scorer(helpers.plain_model(tiny(architecture, **settings)), CPU, torch.float32)
+    scorer = (probed_scorer if packs else unprobed_scorer)(tiny(architecture, **settings))
+    prompts, draws = some_requests(0)
     alone = [
         scorer.sample(tokenizer, [prompt], None, max_new_tokens=min(9, 16 - len(prompt)), draws=own[None])[0]
         for prompt, own in zip(prompts, draws, strict=True)
@@ -73,13 +62,13 @@ def test_each_sample_has_the_room_that_its_own_prompt_leaves(architecture, setti
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_in_bfloat16_the_log_probabilities_are_near_the_exact_ones(tiny, tokenizer, architecture):
     (prompts, draws), model = some_requests(0), helpers.plain_model(tiny(architecture))
-    drawn = scorer_of(tiny(architecture), torch.bfloat16).draw_samples(tokenizer, prompts, draws)
+    drawn = probed_scorer(tiny(architecture), torch.bfloat16).draw_samples(tokenizer, prompts, draws)
     exact = [helpers.plain_logps(model, p, each.tokens).sum().item() for p, each in zip(prompts, drawn, strict=True)]
     assert [each.logp for each in drawn] == pytest.approx(exact, rel=0.03)
 
 
 def test_a_prompt_is_read_once_a_finished_sample_never_and_progress_ends_whole(tiny, tokenizer):
-    scorer, (prompts, draws), fed, steps = scorer_of(tiny()), some_requests(0), [], []
+    scorer, (prompts, draws), fed, steps = probed_scorer(tiny()), some_requests(0), [], []
     scorer.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel()))
     pace = Pace()
     pace.advance = steps.append

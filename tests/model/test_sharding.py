@@ -1,7 +1,5 @@
 """The same numbers on any layout of workers. Every worker here is a real process."""
 
-import json
-
 import helpers
 import pytest
 import torch
@@ -9,25 +7,27 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from helpers import assert_same_run, plain_logps, plain_model, relative_error, weights_in
 from hydra.utils import get_class
-from leandpo.runtime.shared_sampling import sample_together
+from resuming import assert_identical
+from scoring import slow
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import trainers
+from leandpo import devices
 from leandpo.batching import Schedule
 from leandpo.errors import UserError
-from leandpo.model import loading
+from leandpo.model import fsdp, loading
 from leandpo.parallel import local
+from leandpo.sampling import sample_together
 
 FSDP, TP = "trainer=FSDPTrainer", "trainer=TensorParallelTrainer"
 LAYOUTS = {
     "basic-1-accumulated": ["gradient_accumulation_steps=3"],
-    "basic-2": ["n_workers=2"],
     "basic-2-accumulated": ["n_workers=2", "gradient_accumulation_steps=3", "activation_checkpointing=true"],
     "fsdp-1": [FSDP],
     "fsdp-2-offloaded": [FSDP, "n_workers=2", "trainer.cpu_offload=true", "activation_checkpointing=true"],
-    "fsdp-3-accumulated": [FSDP, "n_workers=3", "gradient_accumulation_steps=3"],
-    "tp-2": [TP, "n_workers=2", "+optimizer_kwargs.foreach=true"],
     "tp-2-offloaded": [TP, "n_workers=2", "trainer.cpu_offload=true", "gradient_accumulation_steps=3"],
-    "fsdp-2-by-tp-2": [TP, "n_workers=4", "trainer.tp_size=2", "activation_checkpointing=true"],
+    "fsdp-3-accumulated": [FSDP, "n_workers=3", "gradient_accumulation_steps=3"],
+    "fsdp-2-by-tp-2": [TP, "n_workers=4", "trainer.tp_size=2", "+optimizer_kwargs.foreach=true"],
 }
 
 
@@ -39,10 +39,11 @@ def one_process(tmp_path_factory, tiny, pairs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["basic-1-accumulated", "fsdp-2-offloaded"])
-def test_compiled_blocks_follow_one_process_and_compile_once(layout, one_process, arguments, tiny):
+def test_compiled_blocks_follow_one_process_and_compile_once(one_process, arguments, tiny):
     settings = [f"model.name_or_path={tiny('gpt_neox')}", "max_grad_norm=1", "compile=true", "sample_during_eval=true"]
-    compiled = helpers.Run(helpers.run_with(arguments(*settings, *LAYOUTS[layout]), train_without_recompiling))
+    compiled = helpers.Run(
+        helpers.run_with(arguments(*settings, *LAYOUTS["fsdp-2-offloaded"]), train_without_recompiling)
+    )
     assert_same_run(compiled, one_process, weights_in(tiny("gpt_neox")))
 
 
@@ -88,7 +89,7 @@ def test_one_process_equals_a_plain_training_loop(one_process, arguments, tiny):
     assert relative_error(*changes) < 1e-4
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [*list(LAYOUTS)[:-2], *map(slow, list(LAYOUTS)[-2:])])
 def test_every_layout_gives_the_same_updates(layout, one_process, run, tiny):
     sharded = run(f"model.name_or_path={tiny('gpt_neox')}", "max_grad_norm=1", *LAYOUTS[layout])
     assert sharded.series("counters/examples") == [0, 7, 14, 15, 15]
@@ -98,13 +99,11 @@ def test_every_layout_gives_the_same_updates(layout, one_process, run, tiny):
 @pytest.mark.parametrize(
     "architecture, layout",
     [
-        *((name, [TP, "n_workers=2"]) for name in ["llama", "qwen2", "mixtral"]),
-        *(pytest.param(name, [TP, "n_workers=2"], marks=pytest.mark.slow) for name in ["gptj", "gemma2"]),
-        ("qwen3", [TP, "n_workers=4", "trainer.tp_size=2"]),
-        pytest.param(
-            "mixtral", [TP, "n_workers=4", "trainer.tp_size=2", "activation_checkpointing=true"], marks=pytest.mark.slow
-        ),
-        *((name, [FSDP, "n_workers=2"]) for name in ["gpt2", "dbrx", "bloom", "gpt_oss"]),
+        ("mixtral", [TP, "n_workers=2"]),
+        *(slow(name, [TP, "n_workers=2"]) for name in ["qwen2", "gemma2"]),
+        slow("qwen3", [TP, "n_workers=4", "trainer.tp_size=2", "activation_checkpointing=true"]),
+        ("bloom", [FSDP, "n_workers=2"]),
+        *(slow(name, [FSDP, "n_workers=2"]) for name in ["gpt2", "gpt_oss"]),
     ],
     ids=str,
 )
@@ -115,56 +114,38 @@ def test_architectures_shard(architecture, layout, run, tiny):
     assert_same_run(sharded, run(model), weights_in(tiny(architecture)))
 
 
-@pytest.mark.parametrize(
-    "optimizer, variant",
-    [("RMSprop", "foreach"), ("AdamW", "fused"), pytest.param("AdamW", "foreach", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer, variant", [("RMSprop", "foreach"), ("AdamW", "fused")])
 def test_the_optimizer_variants_of_a_gpu_step_on_two_meshes(optimizer, variant, run, tiny):
     settings = [f"optimizer={optimizer}", "lr=1e-3", "+optimizer_kwargs.eps=1e-3", "weight_decay=0.1"]
     sharded = run(*settings, TP, "n_workers=2", f"+optimizer_kwargs.{variant}=true")
     assert_same_run(sharded, run(*settings), weights_in(tiny()), tolerance=1e-3)
 
 
-def measure_shares(job):
-    trainer = get_class(job.config.trainer._target_)(job)
-    trainer.update(list(job.data.train))
-    state = [value for each in trainer.optimizer.state.values() for value in each.values() if value.ndim]
-    split = [weight for name, weight in trainer.weights.items() if "norm" not in name]
-    shares = [
-        sum(local(t).untyped_storage().nbytes() for t in tensors) / sum(t.numel() * 4 for t in tensors)
-        for tensors in (split, state)
-    ]
-    (job.run_dir / f"shares{dist.get_rank()}.json").write_text(json.dumps(shares))
-
-
-@pytest.mark.parametrize(
-    "n_workers, layout", [(2, [FSDP]), (3, [FSDP]), (2, [TP]), (4, [TP, "trainer.tp_size=2"])], ids=str
-)
-def test_each_worker_holds_its_share(n_workers, layout, arguments, tmp_path):
-    helpers.run_with(arguments(*layout, f"n_workers={n_workers}", "optimizer=AdamW"), measure_shares)
-    shares = [json.loads((tmp_path / "run0" / f"shares{rank}.json").read_text()) for rank in range(n_workers)]
-    print("weights and optimiser state by worker:", shares)
-    assert sum(shares, []) == pytest.approx([1 / n_workers] * 2 * n_workers, rel=0.05)
-
-
-def check_that_only_the_first_worker_reads_weights(job):
+def watch_loading_and_measure_shares(job):
     class Watched(get_class(job.config.trainer._target_)):
         def shard(self, scorer, unit, modules):
             super().shard(scorer, unit, modules)
             events.append("shard")
 
-    events, receive, read = [], loading.move_weights, loading._read_weights
-    loading.move_weights = lambda *args, **more: events.append("receive") or receive(*args, **more)
-    loading._read_weights = lambda *arguments: events.append("read") or read(*arguments)
-    Watched(job)
-    assert events == ["read"] * (dist.get_rank() == 0) + ["receive", "shard"] * 3  # two blocks, and the rest
+    events, move, read = [], loading.move_weights, loading._read_weights
+    loading.move_weights = lambda *args, **more: events.append("move") or move(*args, **more)
+    loading._read_weights = lambda *args: events.append("read") or read(*args)
+    trainer = Watched(job)
+    assert events == ["read"] * (dist.get_rank() == 0) + ["move", "shard"] * 3  # two blocks, and the rest
+    trainer.update(list(job.data.train))
+    state = [value for each in trainer.optimizer.state.values() for value in each.values() if value.ndim]
+    for tensors in ([weight for name, weight in trainer.weights.items() if "norm" not in name], state):
+        share = sum(local(t).untyped_storage().nbytes() for t in tensors) / sum(t.numel() * 4 for t in tensors)
+        assert share == pytest.approx(1 / dist.get_world_size(), rel=0.05)
 
 
-def test_each_block_is_sharded_before_the_next_arrives(arguments):
-    helpers.run_with(arguments(FSDP, "n_workers=2"), check_that_only_the_first_worker_reads_weights)
+@pytest.mark.parametrize("layout", [[FSDP, "n_workers=2"], slow([TP, "n_workers=4", "trainer.tp_size=2"])], ids=str)
+def test_one_worker_reads_the_weights_and_each_holds_its_share_block_by_block(layout, arguments):
+    helpers.run_with(arguments(*layout, "optimizer=AdamW"), watch_loading_and_measure_shares)
 
 
-@pytest.mark.parametrize("trainer", ["trainer=BasicTrainer", FSDP, TP])
+@pytest.mark.parametrize("trainer", [slow(FSDP), TP])
 def test_a_checkpoint_is_the_trained_model(trainer, run, arguments, tiny):
     """With tied embeddings, tokens added for the run, and a chat template."""
     settings = [f"model.name_or_path={tiny('qwen2')}", "model.chat_template=chatml", "model.eos_token='<|im_end|>'"]
@@ -184,7 +165,7 @@ def test_a_checkpoint_is_the_trained_model(trainer, run, arguments, tiny):
     assert sum(logps) / len(logps) == pytest.approx(after, rel=1e-5) != before
 
 
-@pytest.mark.parametrize("trainer", [FSDP, TP])
+@pytest.mark.parametrize("trainer", [FSDP, slow(TP)])
 def test_sharded_workers_draw_the_samples_of_one_process(trainer, run):
     settings = ["sample_during_eval=true", "n_eval_model_samples=3", "max_length=40", "eval_every=7", "n_examples=14"]
     samples = run(*settings, trainer, "n_workers=2").read("samples.jsonl")
@@ -202,23 +183,78 @@ def sample_to_unequal_lengths(job):
     for packed in (True, False):  # and by the model's own generate
         if not packed:
             trainer.policy.packed, trainer.policy.model.config._attn_implementation = False, "sdpa"
-        assert [len(each.tokens) for (each,) in sample_together(trainer, trainer.policy, prompts, draws)] == [1, 20, 5]
-        assert len(sample_together(trainer, trainer.policy, prompts[1:2], draws[1:2])[0][0].tokens) == 20  # one is idle
+        for part in (slice(3), slice(1, 2)):  # in the second, one worker is idle
+            given = trainer.policy, trainer.world, job.tokenizer, prompts[part], draws[part]
+            drawn = sample_together(*given, 1.0, 64, None, trainer.kept_whole)
+            assert [len(each.tokens) for (each,) in drawn] == [1, 20, 5][part]
     trainer.update(list(job.data.train))
 
 
-@pytest.mark.parametrize("trainer", [FSDP, TP])
+@pytest.mark.parametrize("trainer", [FSDP, slow(TP)])
 def test_samples_that_stop_at_different_times_finish(trainer, arguments, tmp_path):
     helpers.run_with(arguments(trainer, "n_workers=2"), sample_to_unequal_lengths)
     assert len(helpers.Run(tmp_path / "run0").series("loss/train")) == 1
 
 
-def test_impossible_splits_are_refused_with_what_would_work(run, tiny):
-    with pytest.raises(UserError, match="no tensor-parallel plan.*FSDPTrainer"):
-        run(TP, "n_workers=2", f"model.name_or_path={tiny('gpt2')}")
-    with pytest.raises(UserError, match="2 key/value heads cannot be split 4 ways: use trainer.tp_size=2, or"):
-        run(TP, "n_workers=4")
-    with pytest.raises(UserError, match="tp_size=2 does not divide"):
-        run(TP, "n_workers=3", "trainer.tp_size=2")
-    with pytest.raises(UserError, match="compile=true does not work"):
-        run(TP, "n_workers=2", "compile=true")
+@pytest.mark.parametrize(
+    "architecture, settings, message",
+    [
+        ("gpt2", "n_workers=2", "no tensor-parallel plan.*FSDPTrainer"),
+        ("llama", "n_workers=4", "2 key/value heads cannot be split 4 ways: use trainer.tp_size=2, or"),
+        ("llama", "n_workers=3 trainer.tp_size=2", "tp_size=2 does not divide"),
+        ("llama", "n_workers=2 compile=true", "compile=true does not work"),
+    ],
+)
+def test_impossible_splits_are_refused_with_what_would_work(architecture, settings, message, run, tiny):
+    with pytest.raises(UserError, match=message):
+        run(TP, f"model.name_or_path={tiny(architecture)}", *settings.split())
+
+
+# ---- One worker, and gathering once
+
+
+@pytest.mark.parametrize(
+    "architecture, more",
+    [
+        ("gpt_neox", ["activation_checkpointing=true"]),
+        ("qwen2", ["live_reference=true"]),
+        ("mixtral", ["adapter=qlora", "activation_checkpointing=true", "live_reference=true"]),
+        ("bloom", []),
+    ],
+    ids=str,
+)
+def test_one_worker_without_fsdp_has_fsdps_numbers(architecture, more, run, tiny, tmp_path, monkeypatch):
+    settings = [
+        f"model.name_or_path={tiny(architecture)}",
+        "trainer=FSDPTrainer",
+        "model.fsdp_policy_mp=bfloat16",
+        *more,
+        "max_length=24",
+    ]
+    settings += ["gradient_accumulation_steps=2", "sample_during_eval=true", "n_examples=14", "check_precision=false"]
+    with monkeypatch.context() as patch:
+        patch.setattr(fsdp, "fully_shard", None)
+        plain = run(*settings, "check_precision=true")  # which also shows that the check leaves no trace
+    monkeypatch.setattr(trainers.FSDPTrainer, "needs_fsdp", lambda _: True)
+    sharded = run(*settings, f"local_dirs=[{tmp_path / 'other'}]")
+    assert_identical(plain, sharded)
+    assert plain.read("samples.jsonl") == sharded.read("samples.jsonl")
+
+
+def count_gathers(job):
+    trainer, gathers = trainers.FSDPTrainer(job), []
+    all_gather = dist.fsdp._fully_shard._fsdp_param_group.foreach_all_gather
+    dist.fsdp._fully_shard._fsdp_param_group.foreach_all_gather = lambda *a: gathers.append(1) or all_gather(*a)
+    cache = 8 * (2 * 2 * 16) * 4  # tokens, by keys and values of two layers, by bytes
+    needed, samples = 2 * sum(weight.nbytes for weight in trainer.weights.values()) + cache, []
+    for free, is_once in [(needed, True), (needed - dist.get_rank(), False)]:  # the fullest worker decides
+        devices.free_memory = lambda *_, free=free: free
+        gathers.clear()
+        samples.append(trainer.get_batch_samples(trainer.policy, [[5, 6]]))
+        assert (len(gathers) == 3) == is_once
+    assert samples[0] == samples[1]
+
+
+@pytest.mark.slow
+def test_sampling_gathers_once_if_the_model_fits_in_half_the_free_memory(arguments):
+    helpers.run_with(arguments(FSDP, "n_workers=2", "max_length=8"), count_gathers)

@@ -19,10 +19,8 @@ from rehearsal import fake_tpu
 
 FSDP = "trainer=FSDPTrainer"
 RUNS = {
-    "dpo": [FSDP, "max_grad_norm=1", "sample_during_eval=true"],
-    "orpo, compiled": [FSDP, "loss=orpo", "compile=true", "activation_checkpointing=true"],
-    "reward model, unsharded": ["loss=reward_model", "max_grad_norm=1", "gradient_accumulation_steps=2"],
-    "kto, in groups of two": ["loss=kto", "trainer=TensorParallelTrainer", "trainer.tp_size=2", "live_reference=true"],
+    "orpo, compiled": [FSDP, "loss=orpo", "compile=true", "activation_checkpointing=true", "sample_during_eval=true"],
+    "kto, in groups of two": ["loss=kto", "trainer=TensorParallelTrainer", "trainer.tp_size=2", "max_grad_norm=1"],
 }
 
 

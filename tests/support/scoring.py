@@ -1,10 +1,14 @@
 """Scorers on tiny models, and plain forward passes to compare them with."""
 
 import random
+from contextlib import contextmanager
+from functools import partial
 
+import pytest
 import torch
 from helpers import plain_logps, plain_model, relative_error
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from leandpo.examples import Example
 from leandpo.fixed_shapes import FixedScorer
@@ -15,6 +19,8 @@ from leandpo.probe import why_not_packed
 
 CANNOT_BE_PACKED = ["bloom", "lfm2", "gpt_oss"]  # ALiBi, convolutions, attention sinks
 CPU = torch.device("cpu")
+KINDS_OF_LOSS = ["tdpo", "otpo", "kto", "reward_model", "list_dpo"]  # each asks something else of a scorer
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def random_examples(seed, count=4, n_responses=2, longest=14):
@@ -26,8 +32,12 @@ def random_examples(seed, count=4, n_responses=2, longest=14):
     return [Example(tokens(), [tokens() for _ in range(n_responses)]) for _ in range(count)]
 
 
+def unprobed_scorer(folder, dtype=torch.float32, device=CPU, kind=Scorer):
+    return kind(load_model(Source(str(folder)), torch.float32, n_tokens=0).to(device), device, dtype)
+
+
 def probed_scorer(folder, dtype=torch.float32, device=CPU):
-    scorer = Scorer(load_model(Source(str(folder)), torch.float32, n_tokens=0).to(device), device, dtype)
+    scorer = unprobed_scorer(folder, dtype, device)
     if why_not_packed(scorer, 64) is None:
         scorer.use_packed_rows()
     return scorer
@@ -55,12 +65,19 @@ class Operations(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         self.names.append(str(function))
-        self.shapes += [result.shape] if isinstance(result, torch.Tensor) else []
+        self.shapes += [each.shape for each in tree_leaves(result) if torch.is_tensor(each)]
         return result
 
 
+@contextmanager
+def saved_for_backward():
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        yield saved
+
+
 def fixed_scorer(folder, device=CPU):
-    scorer = FixedScorer(load_model(Source(str(folder)), torch.float32, n_tokens=0).to(device), device, torch.float32)
+    scorer = unprobed_scorer(folder, device=device, kind=FixedScorer)
     assert why_not_packed(scorer, 64) is None
     return scorer
 
