@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -139,17 +138,6 @@ def modules_outside(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module
     """The embeddings, the final norm, the head and whatever holds them."""
     inside = {module for block in blocks for module in block.modules()}
     return [module for module in model.modules() if module not in inside]
-
-
-@contextmanager
-def attention_named(model: PreTrainedModel, name: str) -> Iterator[None]:
-    """Switch a model's attention for a while. The packed kind knows nothing of padding or KV caches."""
-    config = model.config.get_text_config()
-    before, config._attn_implementation = config._attn_implementation, name
-    try:
-        yield
-    finally:
-        config._attn_implementation = before
 
 
 def is_linear(name: str, module: nn.Module) -> bool:

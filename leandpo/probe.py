@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
-from leandpo.architecture import attention_named, body_name, head_of, head_sizes, language_modules
+from leandpo.architecture import body_name, head_of, head_sizes, language_modules
 from leandpo.attention import PACKED, Layer, Unpackable, attend_in_row
 from leandpo.devices import without_tf32
 from leandpo.errors import UserError
@@ -117,9 +117,13 @@ def _watched_attention(model: PreTrainedModel, heads: list[int]) -> Iterator[Cal
             raise Unpackable("its attention does not take one query and one key per token")
         return attend_in_row(query, key, value, segments, layer)
 
-    with attention_named(model, PACKED):
+    config = model.config.get_text_config()
+    before, config._attn_implementation = config._attn_implementation, PACKED
+    try:
         yield attend
-    if len(heads) != getattr(model.config.get_text_config(), "num_hidden_layers", None):
+    finally:
+        config._attn_implementation = before
+    if len(heads) != getattr(config, "num_hidden_layers", None):
         raise Unpackable("some of its layers mix tokens by other means than standard attention")
 
 

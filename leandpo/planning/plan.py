@@ -46,14 +46,6 @@ N_BATCHES = 32  # of the heaviest, that are looked at
 
 
 @dataclass(frozen=True)
-class Card:
-    name: str
-    memory: float  # bytes
-    flop_rate: float  # per second, in the run's precision
-    host_memory: float  # for all workers to offload to
-
-
-@dataclass(frozen=True)
 class Plan:
     updates: int
     tokens: int
@@ -74,17 +66,17 @@ def count_planned_workers(config: DictConfig) -> int:
     return count_workers(config) if config.dry_run is True else config.n_workers or 1
 
 
-def find_card(config: DictConfig, n_workers: int) -> Card:
-    is_half = Precision.of_policy(config.model).compute != torch.float32
-    column = 1 if is_half else 2 if config.model.tf32 else 3
+def find_card(config: DictConfig, n_workers: int) -> tuple[str, float, float, float]:
+    """Its name, its bytes, its FLOPs a second in the run's precision, and the host's bytes for all to offload to."""
+    column = 1 if Precision.of_policy(config.model).compute != torch.float32 else 2 if config.model.tf32 else 3
     if config.dry_run is not True:
         figures = CARDS[name := config.dry_run.lower()]
-        return Card(name, figures[0] * 2**30, figures[column] * 1e12, n_workers * HOST_MEMORY)
+        return name, figures[0] * 2**30, figures[column] * 1e12, n_workers * HOST_MEMORY
     # This machine's, at the speed of the most similar listed card.
-    name, memory = devices.name_of(devices.claimed_device()), torch.cuda.get_device_properties().total_memory
-    named = [card for key, card in CARDS.items() if key.partition("-")[0] in name.lower().replace(" ", "")]
-    figures = min(named or CARDS.values(), key=lambda card: abs(card[0] * 2**30 - memory))
-    return Card(name, memory, figures[column] * 1e12, devices.free_memory(devices.HOST, 1))
+    card = torch.cuda.get_device_properties()
+    named = [each for key, each in CARDS.items() if key.partition("-")[0] in card.name.lower().replace(" ", "")]
+    figures = min(named or CARDS.values(), key=lambda each: abs(each[0] * 2**30 - card.total_memory))
+    return card.name, card.total_memory, figures[column] * 1e12, devices.free_memory(devices.HOST, 1)
 
 
 def show_plan(config: DictConfig, checked: Checked, data: PreparedData, run_dir: Path | None, cache_dir: Path) -> Plan:
@@ -92,7 +84,8 @@ def show_plan(config: DictConfig, checked: Checked, data: PreparedData, run_dir:
         raise UserError(f"a dry run would overwrite {run_dir / 'plan.json'}: choose another local_run_dir")
     planner = Planner(config, checked, data)
     plan = planner.plan()
-    print(describe(plan, planner.card, planner.n_workers, run_dir or cache_dir))
+    print(f"An estimate for {planner.n_workers} x {planner.card}, on packed rows:")
+    print(describe(plan, planner.card_memory, run_dir or cache_dir))
     if is_online(config):
         memory = planner.memory_with([])
         per_token = cached_per_token(checked.policy.config()) * memory.size / memory.tp_size
@@ -107,8 +100,8 @@ def show_plan(config: DictConfig, checked: Checked, data: PreparedData, run_dir:
 class Planner:
     def __init__(self, config: DictConfig, checked: Checked, data: PreparedData) -> None:
         self.config, self.checked, self.data, self.n_workers = config, checked, data, count_planned_workers(config)
-        self.card, self.shape = find_card(config, self.n_workers), Shape(checked.skeletons[checked.policy])
-        self.schedule = Schedule.of(config, len(data.train))
+        self.card, self.card_memory, self.flop_rate, self.host_memory = find_card(config, self.n_workers)
+        self.shape, self.schedule = Shape(checked.skeletons[checked.policy]), Schedule.of(config, len(data.train))
         tokens, batches = data.train.lengths.sum(1), list(map(np.array, self.schedule))
         self.n_tokens = sum(int(tokens[batch].sum()) for batch in batches)
         heaviest = heapq.nlargest(N_BATCHES, batches, key=lambda batch: tokens[batch].sum())
@@ -128,7 +121,7 @@ class Planner:
             peak_memory_gb=sum(parts.values()) / 1e9,
             fits=would_fit == [],
             disk_gb=size / 1e9,
-            hours=self.flops(memory) / (UTILISATION * self.card.flop_rate * self.n_workers) / 3600,
+            hours=self.flops(memory) / (UTILISATION * self.flop_rate * self.n_workers) / 3600,
             memory_gb={name: size / 1e9 for name, size in parts.items() if size},
             host_memory_gb=on_the_host / 1e9,
             would_fit=would_fit,
@@ -181,7 +174,7 @@ class Planner:
     def fits(self, overrides: list[str]) -> bool:
         parts, on_the_host = self.peak(self.memory_with(overrides))
         on_the_card = sum(parts.values()) * (1 + MARGIN_SHARE) + MARGIN_BYTES
-        return on_the_card <= self.card.memory and on_the_host <= self.card.host_memory
+        return on_the_card <= self.card_memory and on_the_host <= self.host_memory
 
     def would_fit(self) -> list[str] | None:
         """Remedies are taken, the cheapest first, until it fits. Then those that it can do without are dropped."""
@@ -223,7 +216,7 @@ class Planner:
         return [each for each in remedies if not ("trainer" in each and config.optimizer in NEED_WHOLE_WEIGHTS)]
 
 
-def describe(plan: Plan, card: Card, n_workers: int, folder: Path) -> str:
+def describe(plan: Plan, card_memory: float, folder: Path) -> str:
     parts = ", ".join(f"{name} {size:.1f}" for name, size in plan.memory_gb.items())
     verdict = "yes" if plan.fits else "NO, with any settings. It needs more workers, larger cards or a lower max_length"
     if plan.would_fit:
@@ -236,11 +229,10 @@ def describe(plan: Plan, card: Card, n_workers: int, folder: Path) -> str:
     lines = {
         "updates": f"{plan.updates:,}",
         "tokens": f"{plan.tokens:,}, with each prompt once",
-        "memory": f"{plan.peak_memory_gb:.1f} GB of {card.memory / 1e9:.1f} per worker ({parts})",
+        "memory": f"{plan.peak_memory_gb:.1f} GB of {card_memory / 1e9:.1f} per worker ({parts})",
         "offloaded": f"{plan.host_memory_gb:.1f} GB of host memory, over all workers" if plan.host_memory_gb else None,
         "fits": verdict,
         "disk": f"{plan.disk_gb:.1f} GB, and {free:,.0f} are free here{advice}",
         "time": f"about {time}, with the reference pass",
     }
-    rows = [f"  {name:<10} {text}" for name, text in lines.items() if text]
-    return "\n".join([f"An estimate for {n_workers} x {card.name}, on packed rows:", *rows])
+    return "\n".join(f"  {name:<10} {text}" for name, text in lines.items() if text)

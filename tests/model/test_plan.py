@@ -130,7 +130,6 @@ def test_true_stands_for_this_machines_gpu(plan_8b, monkeypatch, capsys):
         plan_8b("dry_run=true")
     named, card = plan_8b("dry_run=l40s"), SimpleNamespace(name="NVIDIA L40S", total_memory=45 * 2**30)
     monkeypatch.setattr(devices, "kind_here", lambda: devices.ACCELERATORS["cuda"])
-    monkeypatch.setattr(devices, "name_of", lambda _: card.name)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
     assert plan_8b("dry_run=true").hours == named.hours and "1 x NVIDIA L40S" in capsys.readouterr().out
 
