@@ -22,10 +22,10 @@ SMALL = ["model=llama3-8b", "loss=dpo", "trainer=FSDPTrainer", "model.fsdp_polic
 SMALL += ["gradient_accumulation_steps=2", "sample_during_eval=false", "check_precision=false"]
 PYTHIA = "experiment=pythia28_dpo"
 COMMANDS = [
-    # Offloaded tensors are real, and one worker's would take 17 GB.
-    *(f"experiment={name} n_workers={8 if 'qwen2' in name else 4}" for name in RECIPES),
+    # Qwen2's offloaded tensors are real, and need eight workers to be small. The check of precision has its turn below.
+    *(f"experiment={name} n_workers={8 if 'qwen2' in name else 4} check_precision=false" for name in RECIPES),
     f"{' '.join(CARDS_COMMAND)} n_workers=1",
-    "experiment=llama3_dpo_qlora n_workers=1",
+    "experiment=mixtral_qlora n_workers=1",
     f"{PYTHIA} n_workers=2 trainer=BasicTrainer micro_batch_tokens=600",
     f"{PYTHIA} n_workers=4 trainer.cpu_offload=true live_reference=true",
     f"{PYTHIA} n_workers=1 adapter=lora live_reference=true activation_checkpointing=true",
