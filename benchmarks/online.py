@@ -15,7 +15,7 @@ from benchmarks.rivals import score_only_responses
 from benchmarks.trl_online import our_online_run, trl_rloo
 from benchmarks.trl_training import Run
 from leandpo.cli import one_line_errors
-from leandpo.data.prompts import read_prompts
+from leandpo.data.prompts import in_order, read_sides
 from leandpo.data.splits import find_splits
 from leandpo.logprobs import Scorer
 from leandpo.model.loading import load_scorer
@@ -35,10 +35,8 @@ def hh_prompts(dataset: str) -> list[dict[str, Any]]:
     """As conversations, in a random order."""
     config = compose()
     with quiet():
-        splits = find_splits(
-            dataset, config.sources, str(get_local_dir(config.local_dirs) / "datasets"), with_test=True
-        )
-        prompts = read_prompts([splits], held_out=False)
+        splits = find_splits(dataset, config.sources, f"{get_local_dir(config.local_dirs)}/datasets", with_test=True)
+        prompts = in_order(read_sides([splits])[0])
     return [{"prompt": prompt.messages()} for prompt in prompts[:1000]]
 
 

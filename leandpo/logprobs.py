@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from leandpo.architecture import body_name, head_of, length_limit, logit_scale_and_cap
 from leandpo.attention import PACKED
+from leandpo.chat_template import stop_token_ids
 from leandpo.devices import multiplies_into_float32, to_device
 from leandpo.errors import UserError
 from leandpo.examples import Example
@@ -23,7 +24,6 @@ from leandpo.head import Logits, VocabTerm, token_logps, vocab_terms
 from leandpo.packing import Rows, packed_row, padded_rows
 from leandpo.parallel import unsharded
 from leandpo.sampling import SAMPLING_TOKENS, Continuation, Pace, Prompts, Sampler
-from leandpo.stop_tokens import stop_token_ids
 
 
 def with_weights(function: Callable) -> Callable:

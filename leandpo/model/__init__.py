@@ -1,1 +1,1 @@
-"""From a model's name to a `Scorer` on the devices. Start at assembly.py."""
+"""From a model's name to a `Scorer` on the devices. Start at loading.py."""

@@ -16,12 +16,12 @@ from transformers.utils import cached_file
 
 from leandpo import checksums
 from leandpo.architecture import length_limit
+from leandpo.chat_template import adopt_stop_tokens
 from leandpo.data.tokenization import Tokenizer, load_tokenizer
 from leandpo.errors import UserError, whole_number
 from leandpo.files import read_json
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG, BESIDE_THE_MODEL, CHECKPOINT_INFO, AdapterBase, check_whole
 from leandpo.model.classes import names_fit, text_only_class
-from leandpo.stop_tokens import adopt_stop_tokens
 
 PEFT_PREFIX = "base_model.model."  # of the names in peft's files
 
