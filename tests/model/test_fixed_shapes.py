@@ -12,6 +12,7 @@ from scoring import (
     fixed_scorer,
     random_examples,
     saved_for_backward,
+    slow,
 )
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -53,7 +54,7 @@ def test_a_soft_cap_keeps_no_scores(tiny, monkeypatch):
     assert 0 < max(each.numel() for each in saved) < 384**2
 
 
-@pytest.mark.parametrize("name", KINDS_OF_LOSS)
+@pytest.mark.parametrize("name", [*KINDS_OF_LOSS[:2], *map(slow, KINDS_OF_LOSS[2:])])
 def test_every_kind_of_loss_equals_plain_training(name, check_against_plain_training, tiny, tmp_path):
     check_against_plain_training([*options_for(name, tiny, tmp_path), FIXED, "batch_size=8", "n_examples=13"], [ONE])
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from resuming import SIX, cut_back
+from scoring import slow
 from transformers import AutoConfig
 
 import train
@@ -74,7 +75,7 @@ def plan_8b(tmp_path, arguments):
     [
         ("h100", 8, "micro_batch_tokens"),
         ("a100-40gb", 4, "activation_checkpointing"),
-        ("RTX4090", 1, "cpu_offload=true"),
+        slow("RTX4090", 1, "cpu_offload=true"),
     ],
 )
 def test_the_settings_that_it_names_fit_and_none_is_spare(card, n_workers, needed, plan_8b, capsys):

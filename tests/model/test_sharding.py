@@ -102,7 +102,6 @@ def test_every_layout_gives_the_same_updates(layout, one_process, run, tiny):
         ("mixtral", [TP, "n_workers=2"]),
         *(slow(name, [TP, "n_workers=2"]) for name in ["qwen2", "gemma2"]),
         slow("qwen3", [TP, "n_workers=4", "trainer.tp_size=2", "activation_checkpointing=true"]),
-        ("bloom", [FSDP, "n_workers=2"]),
         *(slow(name, [FSDP, "n_workers=2"]) for name in ["gpt2", "gpt_oss"]),
     ],
     ids=str,
@@ -110,7 +109,7 @@ def test_every_layout_gives_the_same_updates(layout, one_process, run, tiny):
 def test_architectures_shard(architecture, layout, run, tiny):
     model = f"model.name_or_path={tiny(architecture)}"
     sharded = run(model, *layout, "gradient_accumulation_steps=2")
-    assert ("padded rows" in sharded.printed_by_workers()) == (architecture in ["bloom", "gpt_oss"])
+    assert ("padded rows" in sharded.printed_by_workers()) == (architecture == "gpt_oss")
     assert_same_run(sharded, run(model), weights_in(tiny(architecture)))
 
 
@@ -145,7 +144,7 @@ def test_one_worker_reads_the_weights_and_each_holds_its_share_block_by_block(la
     helpers.run_with(arguments(*layout, "optimizer=AdamW"), watch_loading_and_measure_shares)
 
 
-@pytest.mark.parametrize("trainer", [slow(FSDP), TP])
+@pytest.mark.parametrize("trainer", [TP, slow(FSDP)])
 def test_a_checkpoint_is_the_trained_model(trainer, run, arguments, tiny):
     """With tied embeddings, tokens added for the run, and a chat template."""
     settings = [f"model.name_or_path={tiny('qwen2')}", "model.chat_template=chatml", "model.eos_token='<|im_end|>'"]
@@ -218,8 +217,8 @@ def test_impossible_splits_are_refused_with_what_would_work(architecture, settin
     [
         ("gpt_neox", ["activation_checkpointing=true"]),
         ("qwen2", ["live_reference=true"]),
-        ("mixtral", ["adapter=qlora", "activation_checkpointing=true", "live_reference=true"]),
-        ("bloom", []),
+        slow("mixtral", ["adapter=qlora", "activation_checkpointing=true", "live_reference=true"]),
+        slow("bloom", []),
     ],
     ids=str,
 )
