@@ -105,7 +105,7 @@ def ours(model: str, batches: Batches, overrides: Sequence[str] = (), loss: str 
     data, source = PreparedData(examples, examples[:0], ""), policy_source(config.model)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        job = Job(config, folder, folder, data, stand_in_tokenizer(), source, source, False, 4096, None)
+        job = Job(config, folder, folder, data, stand_in_tokenizer(), source, source, {}, False, 4096, None, {})
         launch(config, lambda _: job, lambda job: Timed(job).train())
         records = [json.loads(line) for line in (folder / METRICS).read_text().splitlines()]
     result.losses, result.grad_norms = ([record[name] for record in records] for name in ("loss/train", "grad_norm"))

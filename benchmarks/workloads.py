@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-import utils
 from benchmarks.harness import DEVICE, Batches, compose, quiet
 from leandpo.batching import n_tokens
 from leandpo.examples import Example
 from leandpo.model.weights import tokenizer_for
+from leandpo.runtime.folders import get_local_dir
 from preference_datasets import prepare_data
 
 BATCH_SIZE = 8
@@ -27,7 +27,7 @@ def read_examples(dataset: str, model: str, max_length: int, kind: str = "pairs"
     if source:
         config.sources[dataset] = {**config.sources[dataset], **source}
     with quiet():
-        return prepare_data(config, tokenizer_for(config.model), kind, (), utils.get_local_dir(config.local_dirs)).train
+        return prepare_data(config, tokenizer_for(config.model), kind, (), get_local_dir(config.local_dirs)).train
 
 
 def folded(pairs: list[Example]) -> list[Example]:

@@ -9,7 +9,7 @@ import resource
 import subprocess
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -124,11 +124,6 @@ def claimed_device() -> torch.device:
 def loss_device(device: torch.device) -> torch.device:
     """A loss's shapes follow the examples, so it stays off a device that would compile each."""
     return HOST if kind_of(device).compiles_each_shape else device
-
-
-def in_this_thread(device: torch.device) -> AbstractContextManager:
-    """A new thread starts on the first GPU."""
-    return accelerator.device_index(device.index)
 
 
 def name_of(device: torch.device) -> str:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from leandpo.attention import Layer, attend_in_row
-from leandpo.errors import UserError
+from leandpo.errors import UserError, refuse_if
 from leandpo.head import Logits, VocabTerm
 from leandpo.logprobs import Scorer
 from leandpo.packing import Segments
@@ -27,8 +27,7 @@ from leandpo.probe import check_packs
 
 
 def check(size: int, skeleton: PreTrainedModel, max_length: int, n_workers: int) -> None:
-    if n_workers % size:
-        raise UserError(f"trainer.cp_size={size} does not divide the {n_workers} worker(s): set n_workers")
+    refuse_if(n_workers % size, f"trainer.cp_size={size} does not divide the {n_workers} worker(s): set n_workers")
     for heads in check_packs(skeleton, max_length, SlicedScorer.packed_only_for):
         if heads % size:
             raise UserError(f"trainer.cp_size={size} does not divide the {heads} heads of {type(skeleton).__name__}")

@@ -119,22 +119,10 @@ def _load(model: PreTrainedModel, folder: str, **options: Any) -> Any:
         placed = None
     if placed is None or len(placed) != len(saved):  # peft only warns of layers that one side lacks
         raise UserError(f"the adapter in {folder} was made for another model than this {type(model).__name__}")
-    if not all(name not in state or _is_copy(state[name], weight) for name, weight in saved.items()):
-        raise UserError(f"peft loses weights of the adapter in {folder} as it puts them in a {type(model).__name__}")
-    return wrapper
-
-
-def _is_copy(placed: Tensor, saved: Tensor) -> bool:
-    return placed.shape == saved.shape and torch.allclose(placed.float(), saved.float(), 1e-2, 1e-6, equal_nan=True)
-
-
-def _create(model: PreTrainedModel, settings: Any) -> Any:
-    """peft renames an adapter's weights as it would the base's, and for some models then drops them with a warning."""
-    peft = import_peft()
-    wrapper = peft.get_peft_model(model, settings)
-    state = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False)
-    if peft.set_peft_model_state_dict(wrapper, state).unexpected_keys:
-        raise UserError(f"peft could not read back an adapter of {type(model).__name__}: train it with adapter=none")
+    for name in saved.keys() & placed:
+        ours, theirs = state[name].float(), saved[name].float()
+        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 1e-2, 1e-6, equal_nan=True):
+            raise UserError(f"peft loses weights of the adapter in {folder} in a {type(model).__name__}")
     return wrapper
 
 
@@ -142,13 +130,9 @@ def add_adapter(model: PreTrainedModel, adapter: DictConfig, start: str | None, 
     """Put trainable adapters into the model, new or from the folder `start`. Returns peft's wrapper, for saving."""
     peft = import_peft()
     if start is None:
-        settings = peft.LoraConfig(
-            task_type="CAUSAL_LM",
-            r=adapter.r,
-            lora_alpha=adapter.alpha,
-            target_modules=find_targets(model, adapter.target_modules),
-            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        )
+        targets = find_targets(model, adapter.target_modules)
+        settings = peft.LoraConfig(task_type="CAUSAL_LM", r=adapter.r, lora_alpha=adapter.alpha, target_modules=targets)
+        settings.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
     else:
         settings = peft.LoraConfig.from_pretrained(start)
     settings.lora_dropout = adapter.dropout
@@ -160,7 +144,11 @@ def add_adapter(model: PreTrainedModel, adapter: DictConfig, start: str | None, 
     layers = [model.get_input_embeddings(), head_of(model)] if trains_embeddings else []
     for layer in layers:
         layer.float()  # bfloat16 would lose most of their updates
-    wrapper = _load(model, start, is_trainable=True, config=settings) if start else _create(model, settings)
+    wrapper = _load(model, start, is_trainable=True, config=settings) if start else peft.get_peft_model(model, settings)
+    # peft renames an adapter's weights as it would the base's, and for some models then drops them with a warning.
+    state = {} if start else peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False)
+    if state and peft.set_peft_model_state_dict(wrapper, state).unexpected_keys:
+        raise UserError(f"peft could not read back an adapter of {type(model).__name__}: train it with adapter=none")
     for layer in layers:
         layer.requires_grad_()
     if any(name.endswith(".experts") for name, _ in model.named_modules()):
@@ -215,25 +203,16 @@ class StartAdapters(Reference):
         self.start = [local(weight.detach()).clone() for weight in self.weights]
 
     def score(self, examples: Sequence[Example], keep_logits: bool) -> ReferenceScores:
-        with as_at_start(self.policy, self.weights, self.start):
-            return self.policy(examples, keep_logits=keep_logits)
-
-
-@contextmanager
-def as_at_start(model: nn.Module, weights: Sequence[Tensor], start: list[Tensor]) -> Iterator[None]:
-    shards = [local(weight.detach()) for weight in weights]
-    trained = [shard.clone() for shard in shards]
-
-    def overwrite(values: list[Tensor]) -> None:
-        devices.wait_until_copied(shards[0])
-        torch._foreach_copy_(shards, values)
-
-    overwrite(start)
-    try:
-        with dropout(model, active=False):
-            yield
-    finally:  # a fork may catch an error, such as running out of memory, and go on
-        overwrite(trained)
+        shards = [local(weight.detach()) for weight in self.weights]
+        trained = [shard.clone() for shard in shards]
+        try:
+            devices.wait_until_copied(shards[0])
+            torch._foreach_copy_(shards, self.start)
+            with dropout(self.policy, active=False):
+                return self.policy(examples, keep_logits=keep_logits)
+        finally:  # a fork may catch an error, such as running out of memory, and go on
+            devices.wait_until_copied(shards[0])
+            torch._foreach_copy_(shards, trained)
 
 
 def save_adapter(wrapper: Any, state: dict[str, Tensor], folder: Path, base: str) -> None:

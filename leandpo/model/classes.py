@@ -2,24 +2,21 @@
 
 import copy
 import inspect
-from collections.abc import Collection
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-)
+from transformers.models.auto import modeling_auto
 
-from leandpo.architecture import body_name
-from leandpo.errors import UserError
+from leandpo.errors import UserError, refuse_if
+
+VISION_LANGUAGE = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
 def text_only_class(config: PreTrainedConfig) -> str | None:
     """Some vision-language models have a second class, which leaves out all but the language layers."""
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-    return causal if MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type, causal) != causal else None
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    return causal if VISION_LANGUAGE.get(config.model_type, causal) != causal else None
 
 
 def auto_class(config: PreTrainedConfig) -> Any:
@@ -27,7 +24,7 @@ def auto_class(config: PreTrainedConfig) -> Any:
     if AutoModelForImageTextToText.__name__ in own_code:
         return AutoModelForImageTextToText
     is_text_only = text_only_class(config) in (config.architectures or [])
-    is_wrapper = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not is_text_only
+    is_wrapper = config.model_type in VISION_LANGUAGE and not is_text_only
     is_wrapper &= AutoModelForCausalLM.__name__ not in own_code
     return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
 
@@ -45,29 +42,18 @@ def skeleton(config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dty
         raise UserError(f"cannot build {config.name_or_path} as a causal LM: {reason}") from None
 
 
-def names_fit(config: PreTrainedConfig, trust_remote_code: bool, names: Collection[str]) -> bool:
-    """Whether any of these weights, or of their adapters, lies in the language layers of the config's class."""
-    body = body_name(skeleton(config, trust_remote_code))
-    return any(name.startswith(f"{body}.") for name in names)
-
-
 def check_takes_text(model: PreTrainedModel, config: PreTrainedConfig) -> None:
     """What shows without weights. The probe finds the rest, once they are loaded."""
     parameters = inspect.signature(model.forward).parameters.values()
-    required = [
-        each.name for each in parameters if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
-    ]
-    if config.is_encoder_decoder:  # not the model's copy: a causal class drops the encoder, and unsets this
-        reason = "it is an encoder-decoder model"
-    elif others := [name for name in required if name not in ("input_ids", "attention_mask")]:
-        reason = f"it needs {others[0]} beside the text"
-    elif not hasattr(config.get_text_config(), "vocab_size"):
-        reason = "it has no vocabulary to predict"
-    elif any(hasattr(module, "backward_pass") for module in model.modules()):
-        reason = "its reversible layers have no backward pass with dropout off"
-    else:
-        return
-    raise UserError(f"{type(model).__name__} cannot be trained: {reason}")
+    required = [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+    others = [name for name in required if name not in ("input_ids", "attention_mask")]
+    name = f"{type(model).__name__} cannot be trained"
+    # Not by the model's copy of the config: a causal class drops the encoder, and unsets this.
+    refuse_if(config.is_encoder_decoder, f"{name}: it is an encoder-decoder model")
+    refuse_if(others, f"{name}: it needs {' and '.join(others)} beside the text")
+    refuse_if(not hasattr(config.get_text_config(), "vocab_size"), f"{name}: it has no vocabulary to predict")
+    is_reversible = any(hasattr(module, "backward_pass") for module in model.modules())
+    refuse_if(is_reversible, f"{name}: its reversible layers have no backward pass with dropout off")
 
 
 def no_new_tokens(model: PreTrainedModel) -> UserError:

@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 from transformers.distributed import tensor_parallel
 
 from leandpo.architecture import other_parts
-from leandpo.errors import UserError
+from leandpo.errors import UserError, refuse_if
 from leandpo.model.adapters import is_quantized
 from leandpo.parallel import World, gather, local, n_copies
 
@@ -60,8 +60,7 @@ def plan_of(model: PreTrainedModel) -> dict[str, str]:
 def check_settings(config: DictConfig, tp_size: int, n_workers: int) -> None:
     if is_quantized(config):
         raise UserError("4-bit weights cannot be split by tensor parallelism: use trainer=FSDPTrainer or adapter=lora")
-    if config.compile:
-        raise UserError("compile=true does not work with tensor parallelism: use trainer=FSDPTrainer")
+    refuse_if(config.compile, "compile=true does not work with tensor parallelism: use trainer=FSDPTrainer")
     if type(tp_size) is not int or tp_size < 1 or n_workers % tp_size:
         raise UserError(f"trainer.tp_size={tp_size} does not divide the number of workers, which is {n_workers}")
 

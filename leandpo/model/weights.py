@@ -15,13 +15,13 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from leandpo import checksums
-from leandpo.architecture import length_limit
+from leandpo.architecture import body_name, length_limit
 from leandpo.chat_template import adopt_stop_tokens
 from leandpo.data.tokenization import Tokenizer, load_tokenizer
-from leandpo.errors import UserError, whole_number
+from leandpo.errors import UserError, refuse_if, whole_number
 from leandpo.files import read_json
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG, BESIDE_THE_MODEL, CHECKPOINT_INFO, AdapterBase, check_whole
-from leandpo.model.classes import names_fit, text_only_class
+from leandpo.model.classes import skeleton, text_only_class
 
 PEFT_PREFIX = "base_model.model."  # of the names in peft's files
 
@@ -38,8 +38,7 @@ class Source:
     resumed: str | None = field(default=None, compare=False)  # a checkpoint whose weights are about to replace these
 
     def config(self) -> PreTrainedConfig:
-        if is_missing_folder(self.base):
-            raise UserError(f"cannot open the model {self.base!r}: there is no such folder")
+        refuse_if(is_missing_folder(self.base), f"cannot open the model {self.base!r}: there is no such folder")
         try:
             config = AutoConfig.from_pretrained(self.base, trust_remote_code=self.trust_remote_code)
         except (OSError, ValueError) as error:
@@ -60,7 +59,8 @@ class Source:
         if self.resumed and (file := Path(self.resumed) / "config.json").exists():
             return read_json(file).get("architectures") == [text_only]
         names = _names_in(self.resumed or self.adapter or self.state)
-        return bool(names) and not names_fit(config, self.trust_remote_code, names)
+        body = body_name(skeleton(config, self.trust_remote_code)) if names else ""
+        return bool(names) and not any(name.startswith(f"{body}.") for name in names)
 
     def hub_folder(self) -> Path | None:
         """Where a hub model's files are kept. It is named for their commit."""
@@ -126,8 +126,7 @@ def check_base(source: Source, allowed: bool, flag: str = "allow_other_base=true
         problem = f"{source.adapter} was trained on other weights than {put_on} now holds"
         way = f"Get its base with `hf download {own.name} --revision {own.revision}`"
         way = way if own.revision else f"Put back the base that was at {trained_on}"
-        if not allowed:
-            raise UserError(f"{problem}. {way}, or insist with {flag}")
+        refuse_if(not allowed, f"{problem}. {way}, or insist with {flag}")
         print(f"WARNING: {problem}.")
 
 
@@ -142,11 +141,9 @@ def reference_source(model: DictConfig) -> Source:
 
 
 def frozen_sources(model: DictConfig) -> dict[str, Source]:
-    named = model.get("frozen") or {}
-    if not isinstance(named, DictConfig | dict) or not all(
-        isinstance(each, str | int | None) for each in named.values()
-    ):
-        raise UserError("model.frozen takes a name for each model, as in +model.frozen.teacher=<a model>")
+    named = model.frozen or {}
+    is_named = isinstance(named, DictConfig | dict) and all(isinstance(v, str | int | None) for v in named.values())
+    refuse_if(not is_named, "model.frozen takes a name for each model, as in +model.frozen.teacher=<a model>")
     given = {str(name): str(value) for name, value in named.items() if value is not None}
     return {name: _frozen_source(model, f"frozen.{name}", value) for name, value in given.items()}
 
@@ -166,8 +163,7 @@ def _frozen_source(model: DictConfig, key: str, given: str) -> Source:
         # A bare policy.pt borrows the policy's architecture. An adapter knows its own base, and needs those weights.
         name = model.name_or_path or (None if (path / ADAPTER_CONFIG).exists() else policy_source(model).base)
         return find_weights(given, name, model.trust_remote_code)
-    if given.endswith(".pt"):
-        raise UserError(f"model.{key}={given} does not exist")
+    refuse_if(given.endswith(".pt"), f"model.{key}={given} does not exist")
     return Source(given, trust_remote_code=model.trust_remote_code)
 
 
@@ -211,10 +207,8 @@ def _base_at(own: AdapterBase, adapter: Path, name: str | None, trust_remote_cod
     archive = own.archive if own.archive and Path(own.archive).exists() else None
     is_gone = archive != own.archive or (not archive and is_missing_folder(own.name or ""))
     if is_gone and (name is None or (own.archive and not own.fingerprint)):
-        raise UserError(
-            f"{adapter} was trained on top of {own.archive or own.name}, which is gone: put it back, "
-            "or say where it is now with model.name_or_path, or merge.py --base"
-        )
+        advice = "put it back, or say where it is now with model.name_or_path, or merge.py --base"
+        raise UserError(f"{adapter} was trained on top of {own.archive or own.name}, which is gone: {advice}")
     base = find_weights(archive, name or own.name, trust_remote_code)
     if own.revision and base.base == own.name and base.config() and base.revision() != own.revision:
         downloaded = try_to_load_from_cache(own.name, "config.json", revision=own.revision)  # the hub has moved on
@@ -234,8 +228,7 @@ def tokenizer_for(model: DictConfig) -> Tokenizer:
     name = model.tokenizer_name_or_path or next(filter(has_tokenizer, candidates), None)
     if name is None:
         raise UserError(f"{source.base} holds no tokenizer: set model.tokenizer_name_or_path")
-    if is_missing_folder(name):
-        raise UserError(f"cannot load a tokenizer from {name}: there is no such folder")
+    refuse_if(is_missing_folder(name), f"cannot load a tokenizer from {name}: there is no such folder")
     options = {key: model[key] for key in ("chat_template", "eos_token", "pad_token", "trust_remote_code")}
     tokenizer = load_tokenizer(name, **options)
     if name != source.base:  # a tokenizer's folder need not say what the model stops at

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from leandpo.architecture import count_frozen, find_blocks, head_of, head_sizes
 from leandpo.batching import is_online
 from leandpo.devices import CHUNK_TOKENS, has_fixed_shapes
-from leandpo.errors import UserError
+from leandpo.errors import refuse_if
 from leandpo.fixed_shapes import fixed_length
 from leandpo.model.adapters import has_adapter, is_quantized
 from leandpo.model.flops import Flops
@@ -37,8 +37,7 @@ class Shape:
 
     def __init__(self, skeleton: PreTrainedModel) -> None:
         config, blocks = skeleton.config.get_text_config(), find_blocks(skeleton, None)
-        if not blocks:
-            raise UserError(f"dry_run cannot estimate a {type(skeleton).__name__}, in which it finds no blocks")
+        refuse_if(not blocks, f"dry_run cannot estimate a {type(skeleton).__name__}, in which it finds no blocks")
         sizes = [(name, weight.numel()) for block in blocks for name, weight in block.named_parameters()]
         self.layers, self.weights, self.in_blocks = len(blocks), skeleton.num_parameters(), sum(n for _, n in sizes)
         self.experts = sum(size for name, size in sizes if "experts." in name) / self.layers  # in one block

@@ -3,6 +3,7 @@
 import copy
 import heapq
 import json
+import math
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -204,10 +205,8 @@ class Planner:
         fsdp = "" if memory.is_sharded else "trainer=FSDPTrainer"
         remedies = ["sample_during_eval=false", fsdp, "activation_checkpointing=true", "model.fsdp_policy_mp=bfloat16"]
         if "tp_size" not in config.trainer and not devices.has_fixed_shapes(config):
-            sizes = range(2 * memory.cp_size, self.n_workers + 1)
-            remedies += [
-                f"{fsdp} trainer.cp_size={n}" for n in sizes if self.n_workers % n == self.shape.heads % n == 0
-            ]
+            sizes, shared = range(2 * memory.cp_size, self.n_workers + 1), math.gcd(self.n_workers, self.shape.heads)
+            remedies += [f"{fsdp} trainer.cp_size={n}" for n in sizes if shared % n == 0]
         remedies += ["activation_checkpointing=true activation_offload=true", f"{fsdp} trainer.cpu_offload=true"]
         if not is_quantized(config):
             remedies.append("adapter=lora model.policy_dtype=bfloat16")

@@ -295,9 +295,15 @@ def test_pefts_adapter_on_one_of_two_tied_weights_keeps_its_function(settings, r
 
 
 def test_a_reference_pass_that_fails_leaves_the_trained_adapter_in_place():
-    layer = torch.nn.Linear(1, 1, bias=False)
-    trained = layer.weight.item()
-    with pytest.raises(torch.OutOfMemoryError), adapters.as_at_start(layer, [layer.weight], [torch.zeros(1, 1)]):
-        assert layer.weight == 0
-        raise torch.OutOfMemoryError
-    assert layer.weight == trained
+    class Failing(torch.nn.Linear):
+        def forward(self, examples, keep_logits):
+            assert self.weight == 0
+            raise torch.OutOfMemoryError
+
+    layer = Failing(1, 1, bias=False)
+    layer.weight.data.zero_()
+    reference = adapters.StartAdapters(layer, [layer.weight])
+    layer.weight.data.fill_(3)
+    with pytest.raises(torch.OutOfMemoryError):
+        reference.score([], keep_logits=False)
+    assert layer.weight == 3

@@ -10,11 +10,12 @@ from helpers import assert_same_run, compose, weights_in
 from scoring import probed_scorer
 
 import trainers
-from leandpo import devices, parallel
+from leandpo import devices
+from leandpo.batching import Batches
 from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.probe import why_not_packed
-from leandpo.runtime import job
+from leandpo.runtime import opening
 
 MIXED = "model.fsdp_policy_mp=bfloat16"
 
@@ -78,9 +79,11 @@ def test_rotary_angles_and_the_probe_never_use_tf32(tiny, monkeypatch, tf32_on):
 def test_a_run_names_its_device_and_what_wastes_it(capability, settings, expected, monkeypatch, tf32_on):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(name="Card"))
-    mesh = type("Mesh", (), {"size": lambda *_: 4})()
-    text = job.describe_workers(compose(settings), parallel.World(torch.device("cuda"), mesh))
-    assert text.startswith(f"Workers: 4 x Card, computing in {expected}") and text.count("\n") == 1
+    config, said = compose(settings), []
+    world = SimpleNamespace(device=torch.device("cuda"), dp_size=4, cp_size=1, say=said.append)
+    world.mesh = SimpleNamespace(size=lambda: 4)
+    opening.check_and_describe(SimpleNamespace(config=config), world, Batches([Example([1], [[2]])], config))
+    assert "\n".join(said).startswith(f"Workers: 4 x Card, computing in {expected}")
 
 
 class KeepsBlocksGathered(trainers.FSDPTrainer):

@@ -22,7 +22,7 @@ import trainers
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
 from leandpo.evaluation.runs import run_of
-from leandpo.model import classes, loading, side_files, tensor_parallel
+from leandpo.model import classes, export, loading, tensor_parallel
 from leandpo.model.weights import Source
 from merge import merge
 from sweeps import architectures, tiny_models
@@ -156,9 +156,9 @@ def test_a_hub_models_side_files_are_fetched_from_its_commit(start, tmp_path, mo
             (snapshot / file).write_text("{}")
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
-    monkeypatch.setattr(side_files, "snapshot_download", download)
-    monkeypatch.setattr(side_files, "is_offline_mode", lambda: False)
-    files = side_files.read(Source("owner/name"), load_tokenizer(str(snapshot)))
+    monkeypatch.setattr(export, "snapshot_download", download)
+    monkeypatch.setattr(export, "is_offline_mode", lambda: False)
+    files = export._side_files(Source("owner/name"), load_tokenizer(str(snapshot)))
     assert set(files) == {*NEEDED[:2], "generation_config.json"} and not (snapshot / STALE[0]).exists()
 
 

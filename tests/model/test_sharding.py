@@ -17,7 +17,6 @@ from leandpo.batching import Schedule
 from leandpo.errors import UserError
 from leandpo.model import fsdp, loading
 from leandpo.parallel import local
-from leandpo.sampling import sample_together
 
 FSDP, TP = "trainer=FSDPTrainer", "trainer=TensorParallelTrainer"
 LAYOUTS = {
@@ -183,8 +182,7 @@ def sample_to_unequal_lengths(job):
         if not packed:
             trainer.policy.packed, trainer.policy.model.config._attn_implementation = False, "sdpa"
         for part in (slice(3), slice(1, 2)):  # in the second, one worker is idle
-            given = trainer.policy, trainer.world, job.tokenizer, prompts[part], draws[part]
-            drawn = sample_together(*given, 1.0, 64, None, trainer.kept_whole)
+            drawn = trainer.draw_samples(trainer.policy, prompts[part], draws[part])
             assert [len(each.tokens) for (each,) in drawn] == [1, 20, 5][part]
     trainer.update(list(job.data.train))
 

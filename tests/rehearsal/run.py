@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import bitsandbytes  # noqa: F401  # first, or it would look for its CUDA library
 import hydra
+import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
@@ -32,7 +32,7 @@ from leandpo.examples import Example
 from leandpo.model import loading, precision
 from leandpo.model.precision import Precision, has_exact_keys
 from leandpo.planning import plan
-from leandpo.runtime import checkpoints, launch
+from leandpo.runtime import launch
 from leandpo.runtime.checks import check_config
 from leandpo.runtime.job import Job
 from rehearsal import fake_cuda, stand_ins
@@ -139,7 +139,7 @@ def rehearse(
         results: list[Rehearsal] = []
         with mode:
             work = partial(_train, meter, planned, results.append)
-            launch._work_in_group(work, job, FakeStore(), 0, 0, config.n_workers, timedelta(minutes=1))
+            launch.work_in_group(work, job, FakeStore(), 0, config.n_workers, 60)
         return results[0]
 
 
@@ -157,9 +157,10 @@ def _train(meter: Meter, planned: plan.Plan, report: Callable[[Rehearsal], None]
     kind: Any = hydra.utils.get_class(config.trainer._target_)
 
     class Metered(kind):
-        def score_for_cache(self, scorer: Any, batch: list[Example], train: bool) -> Any:
+        def score_batch(self, scorer: Any, batch: list[Example], train: bool) -> Any:
             with meter.phase("reference" if train else "reference of the evaluation"):
-                return super().score_for_cache(scorer, batch, train)
+                super().score_batch(scorer, batch, train)
+            return [np.ones(sum(map(len, each.responses)), np.float32) for each in batch]  # the other workers' too
 
         def update(self, *args: Any) -> bool:
             with meter.phase("update"):
@@ -174,8 +175,8 @@ def _train(meter: Meter, planned: plan.Plan, report: Callable[[Rehearsal], None]
     trainer.train()
     with meter.phase("saving and resuming"):  # their work on the device, without the files
         trainer.gather_state_dict()
-        if not trainer.peft_model:
-            checkpoints.load_exported(Path(job.policy.base), trainer.weights, trust_remote_code=False)
+        if not trainer.policy.peft_model:
+            trainer.training_state().load_exported(Path(job.policy.base), trainer.weights)
     rounds = max(len(trainer.deal(batch, train=True)) for batch in chosen)
     useful = trainer.flops.forward(chosen[1])
     is_exact = has_exact_keys(trainer.policy.model.config, trainer.policy.compute_dtype)

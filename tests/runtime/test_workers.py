@@ -16,7 +16,7 @@ from resuming import FSDP
 import train
 from leandpo import parallel
 from leandpo.errors import UserError
-from leandpo.runtime import launch, metrics
+from leandpo.runtime import launch, log
 
 
 def test_the_declared_ranges_hold_the_pins():
@@ -50,7 +50,6 @@ def test_under_torchrun_an_offloaded_optimiser_gets_its_share_of_the_cores(offlo
     for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(dist.HashStore(), 0, 1)]))
-    monkeypatch.setattr(launch, "exit_with", lambda _: None)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12))
     monkeypatch.setattr(torch, "set_num_threads", calls.append)
     launch.launch(compose(["trainer=FSDPTrainer", f"trainer.cpu_offload={offload}"]), lambda _: None, None)
@@ -60,7 +59,7 @@ def test_under_torchrun_an_offloaded_optimiser_gets_its_share_of_the_cores(offlo
 @pytest.mark.slow
 def test_a_run_goes_on_when_wandb_is_missing_or_cannot_connect(run, arguments, monkeypatch, tmp_path, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr(metrics, "find_spec", lambda _: None)
+        patch.setattr(log, "find_spec", lambda _: None)
         assert run("wandb.enabled=true").series("loss/train") and "not installed" in capsys.readouterr().out
     with socket.socket() as closed:  # ours, and it refuses every connection
         closed.bind(("127.0.0.1", 0))

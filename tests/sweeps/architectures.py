@@ -44,7 +44,6 @@ from leandpo.probe import blaming_the_model
 from leandpo.runtime import console, launch
 from leandpo.runtime.checks import trainer_class
 from leandpo.runtime.job import Job
-from leandpo.sampling import sample_together
 from sweeps.tiny_models import CLASSES, one_line, save_tiny_model
 
 SECONDS, MEMORY = 180, 8e9  # for one architecture
@@ -110,10 +109,10 @@ def composed(*overrides: str) -> DictConfig:
 
 def some_samples(trainer: Any) -> list[tuple[Example, float]]:
     """Two for each training prompt, with the log-probabilities that the sampler gave them."""
-    policy, tokenizer, prompts = trainer.policy, trainer.job.tokenizer, [each.prompt for each in trainer.job.data.train]
+    prompts = [each.prompt for each in trainer.job.data.train]
     draws = torch.rand(len(prompts), 2, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     with blaming_the_model("set sample_during_eval=false, as this model's generate method fails"):
-        drawn = sample_together(policy, trainer.world, tokenizer, prompts, draws, 1.0, 48, None, trainer.kept_whole)
+        drawn = trainer.draw_samples(trainer.policy, prompts, draws)
     return [(Example(prompts[n], [each.tokens]), each.logp) for n, own in enumerate(drawn) for each in own]
 
 
@@ -125,7 +124,7 @@ def check(architecture: str, folder: Path, overrides: list[str]) -> Outcome:
 
     def work(job: Job) -> None:
         trainer = trainer_class(job.config)(job)
-        adapter = trainer.gather_state_dict() if trainer.peft_model else {}
+        adapter = trainer.gather_state_dict() if trainer.policy.peft_model else {}
         samples = some_samples(trainer) if job.config.sample_during_eval else []
         if trainer.world.is_main:
             (run / "start.pickle").write_bytes(pickle.dumps((list(job.data.train), adapter, samples)))

@@ -1,1 +1,0 @@
-"""Now in attention.py."""

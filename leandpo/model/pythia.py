@@ -1,1 +1,0 @@
-from leandpo.model.precision import has_exact_keys  # noqa: F401

@@ -1,1 +1,0 @@
-from leandpo.probe import check_packs  # noqa: F401

@@ -1,1 +1,0 @@
-from leandpo.planning.plan import count_planned_workers  # noqa: F401
