@@ -20,6 +20,7 @@ LOOP = [ROOT / "trainers.py", *(PACKAGE / f"{name}.py" for name in ("batching", 
 RELEASED = ("442912e278238822", "d634ed360434c1f7")
 # A run resumes only under the code that began it. Raise this after a refactoring, which then counts as no edit.
 RELEASE = "4"
+STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 DEFINITIONS = (ast.ClassDef, ast.FunctionDef)
 
 
@@ -59,7 +60,7 @@ def statements_behind(home: ModuleType, name: str, without: tuple[str, ...] = ()
         if module is not home and is_library(module) and not module.__name__.startswith("leandpo."):
             continue
         for statement in _tree(module).body:
-            if name != "*" and not {name, "*"} & set(_bound_by(statement)):
+            if name != "*" and not {name, "*"} & _bound_by(statement):
                 continue
             is_import = isinstance(statement, ast.Import | ast.ImportFrom)
             found += [] if is_import else [(module, _text(statement))]
@@ -75,12 +76,12 @@ def is_library(module: ModuleType) -> bool:
     file = getattr(module, "__file__", None)
     if not file or {"site-packages", "dist-packages"} & set(Path(file).parts):
         return True
-    return Path(file).is_relative_to(sysconfig.get_path("stdlib"))
+    return Path(file).is_relative_to(STANDARD_LIBRARY)
 
 
 def _imported_by(node: ast.Import | ast.ImportFrom, module: ModuleType, wanted: str) -> Iterator[tuple]:
     for alias in node.names:
-        if wanted != "*" and not {wanted, "*"} & set(_bound_by(alias)):
+        if wanted != "*" and not {wanted, "*"} & _bound_by(alias):
             continue
         if isinstance(node, ast.Import):
             yield sys.modules.get(alias.name), "*"
@@ -90,17 +91,16 @@ def _imported_by(node: ast.Import | ast.ImportFrom, module: ModuleType, wanted: 
             yield sys.modules.get(origin), wanted if alias.name == "*" else alias.name
 
 
-def _bound_by(node: ast.AST) -> Iterator[str]:
+@functools.cache
+def _bound_by(node: ast.AST) -> set[str]:
     """The names that a statement defines, or changes a part of."""
     if isinstance(node, DEFINITIONS):
-        yield node.name
-    elif isinstance(node, ast.alias):
-        yield node.asname or node.name.partition(".")[0]
-    elif isinstance(getattr(node, "ctx", None), ast.Store):
-        yield from (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
-    else:
-        for child in ast.iter_child_nodes(node):
-            yield from _bound_by(child)
+        return {node.name}
+    if isinstance(node, ast.alias):
+        return {node.asname or node.name.partition(".")[0]}
+    if isinstance(getattr(node, "ctx", None), ast.Store):
+        return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+    return set().union(*map(_bound_by, ast.iter_child_nodes(node)))
 
 
 def _tree(module: ModuleType) -> ast.Module:

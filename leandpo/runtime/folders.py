@@ -21,7 +21,7 @@ from leandpo.model.checkpoint_info import CHECKPOINT_INFO, moved_along, newest_c
 from leandpo.runtime import console
 from leandpo.runtime.metrics import LOGS, METRICS
 from leandpo.runtime.provenance import DIFF, OUTSIDE, STARTS
-from leandpo.runtime.settings import PLACES, check_same_numbers, escaped, flatten, with_defaults
+from leandpo.runtime.settings import PLACES, check_same_numbers, defaults_for, escaped, flatten
 
 FORMAT_VERSION = 3
 # What a run writes, replaces or deletes in its folder.
@@ -114,7 +114,7 @@ def read_config(run_dir: Path) -> Any:
     if (version := config.run_info.get("format_version", 1)) > FORMAT_VERSION:
         raise UserError(f"{run_dir} is a run folder of format {version}: upgrade leandpo to open it")
     migrate.run_config(config)
-    return with_defaults(config)
+    return OmegaConf.merge(defaults_for(config), config)
 
 
 def with_paths_found(config: DictConfig, run_dir: Path) -> Any:

@@ -93,7 +93,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], str]:
 def _block(values: Mapping[str, Any]) -> str:
     """Indented, so that Markdown and HTML have no effect in it, and no text can close it."""
     lines = (f"{key}: {json.dumps(value, ensure_ascii=False, default=str)}" for key, value in values.items())
-    return "\n" + "".join(f"    {printable(redacted(line))}\n" for line in lines)
+    return "\n" + redacted("".join(f"    {printable(line)}\n" for line in lines))
 
 
 def _is_on_the_hub(name: Any) -> bool:

@@ -1,5 +1,6 @@
 """What each config key may hold, and which keys decide a run's numbers. config/config.yaml gives the rest."""
 
+import functools
 import math
 import re
 from pathlib import Path
@@ -69,6 +70,7 @@ def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
     return {key: value for name, branch in tree.items() for key, value in flatten(branch, f"{prefix}{name}.").items()}
 
 
+@functools.cache
 def _keys_in(file: Path) -> dict[str, Any]:
     tree: Any = OmegaConf.to_container(OmegaConf.load(file))
     return {key: tree[key] for key in tree if key not in ("defaults", "hydra")}
@@ -85,15 +87,14 @@ def declared_keys(config_name: str = "config") -> dict[str, Any]:
     return keys | flatten(_keys_in(CONFIG_FOLDER / "config.yaml"))
 
 
-def with_defaults(config: DictConfig) -> Any:
+def defaults_for(config: DictConfig) -> dict[str, Any]:
     """A key that is newer than a stored run counts at its default: give a new key the default that changes nothing."""
-    defaults = _keys_in(CONFIG_FOLDER / "config.yaml")
     has_adapter = OmegaConf.select(config, "adapter.name", default="none") != "none"
-    defaults["adapter"] = _keys_in(CONFIG_FOLDER / f"adapter/{'lora' if has_adapter else 'none'}.yaml")
+    groups = {"adapter": _keys_in(CONFIG_FOLDER / f"adapter/{'lora' if has_adapter else 'none'}.yaml")}
     file = CONFIG_FOLDER / f"loss/{OmegaConf.select(config, 'loss.name')}.yaml"
     if file.exists() and _keys_in(file).get("_target_") == config.loss.get("_target_"):  # a fork's may lie elsewhere
-        defaults["loss"] = _keys_in(file)
-    return OmegaConf.merge(defaults, OmegaConf.to_container(config))
+        groups["loss"] = _keys_in(file)
+    return _keys_in(CONFIG_FOLDER / "config.yaml") | groups
 
 
 def check_values(config: DictConfig) -> None:
@@ -138,17 +139,14 @@ def check_added_keys(config: DictConfig, config_name: str, own_code: str = "") -
 
 def settings_of(config: DictConfig) -> dict[str, Any]:
     """The keys that decide a run's updates, such as {"loss.beta": 0.1}."""
-    own: Any = OmegaConf.to_container(with_defaults(config), resolve=True)
-    if BUILT_IN_TRAINER.fullmatch(str(own["trainer"]["_target_"])):
-        del own["trainer"]["_target_"]
-    datasets = own["datasets"] if isinstance(own["datasets"], list) else [own["datasets"]]
-    own["sources"] = {
-        name: source
-        for name, source in own["sources"].items()
-        if name in datasets or (isinstance(source, dict) and source.get("path") in datasets)
-    }
-    free = tuple(f"{key}." for key in FREE) + (() if is_online(config) else ("online.",))
-    return {key: value for key, value in flatten(own).items() if not f"{key}.".startswith(free)}
+    own: Any = OmegaConf.to_container(config, resolve=True)
+    settings = flatten(defaults_for(config)) | flatten(own)
+    names = own["datasets"] if isinstance(own["datasets"], list) else [own["datasets"]]
+    paths = {name: settings.get(f"sources.{name}.path") for name in [*own["sources"], *defaults_for(config)["sources"]]}
+    free = [f"sources.{name}" for name, path in paths.items() if name not in names and path not in names]
+    free += [*FREE, *([] if is_online(config) else ["online"])]
+    free += ["trainer._target_"] if BUILT_IN_TRAINER.fullmatch(str(config.trainer._target_)) else []
+    return {key: value for key, value in settings.items() if not any(f"{key}.".startswith(f"{each}.") for each in free)}
 
 
 def without_places(settings: dict[str, Any]) -> dict[str, Any]:

@@ -392,7 +392,7 @@ def test_a_run_on_pairs_asks_their_prompts_and_eval_py_finds_the_held_out_ones(r
         (["online.reward_function=rules.nothing"], "^online.reward_function=rules.nothing: .* has no function nothing"),
         (["online.reward_model=other"], "both set"),
         (["loss=reward_model"], "trains a classifier"),
-        (["score_turns=all"], "does not read"),
+        (["score_turns=all"], "go unread online"),
     ],
 )
 def test_what_cannot_work_is_refused_before_weights_load(options, message, online, run, no_weights):

@@ -3,7 +3,9 @@
 import functools
 import json
 import multiprocessing
+import pickle
 import random
+import re
 import subprocess
 import sys
 from contextlib import redirect_stdout
@@ -13,6 +15,8 @@ from pathlib import Path
 import pytest
 import torch
 from hydra import compose as hydra_compose, initialize_config_dir
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -111,8 +115,18 @@ def small_run(model, data, cache, folder, *overrides):
 
 
 def compose(arguments, name="config"):
-    with initialize_config_dir(str(ROOT / "config"), version_base=None):
-        return hydra_compose(name, list(arguments))
+    """Hydra reads its files once for each choice of groups, since that takes a fifth of a small run."""
+    choices = tuple(each for each in arguments if re.match(r"(model|loss|trainer|adapter|experiment|hydra\..*)=", each))
+    config = pickle.loads(_composed(ROOT, name, choices if name == "config" else ()))
+    others = [each for each in arguments if name != "config" or each not in choices]
+    ConfigLoaderImpl._apply_overrides_to_config(OverridesParser.create().parse_overrides(others), config)
+    return config
+
+
+@functools.cache
+def _composed(root, name, choices):
+    with initialize_config_dir(str(root / "config"), version_base=None):
+        return pickle.dumps(hydra_compose(name, list(choices)))
 
 
 @dataclass
