@@ -17,7 +17,7 @@ from leandpo.data.prepared import PreparedData, prepare
 from leandpo.data.records import Reading, Report, Wanted, hold_out, pool_scores, select
 from leandpo.data.splits import find_datasets, find_splits
 from leandpo.data.tokenization import Encoder, Tokenizer
-from leandpo.errors import UserError, whole_number
+from leandpo.errors import UserError, refuse_if, whole_number
 from leandpo.examples import DataKind
 from leandpo.files import CONFIG_FOLDER
 from leandpo.loss_api import Needs
@@ -59,8 +59,7 @@ def prepare_data(
     needs: Needs | None = None,
 ) -> PreparedData:
     """Tokenise `config.datasets`, or find them in the cache, and print the data report. `needs` are the loss's."""
-    if config.score_turns not in ("last", "all"):
-        raise UserError(f"score_turns must be last or all, not {config.score_turns!r}")
+    refuse_if(config.score_turns not in ("last", "all"), f"score_turns must be last or all, not {config.score_turns!r}")
     if config.max_responses is not None and whole_number("max_responses", config.max_responses, 2) and kind != "list":
         raise UserError("max_responses shortens lists, but the loss takes none")
     wanted = Wanted(
@@ -83,8 +82,7 @@ def get_dataset(
     This is the DPO paper's function and format, for scripts and notebooks: the same rows and hold-out as in training,
     all in memory, with chats as Human/Assistant transcripts. `sources` defaults to those of config.yaml.
     """
-    if split not in ("train", "test"):
-        raise UserError(f"the split must be train or test, not {split}")
+    refuse_if(split not in ("train", "test"), f"the split must be train or test, not {split}")
     if sources is None:
         sources = DictConfig(OmegaConf.load(CONFIG_FOLDER / "config.yaml")).sources
     readings = [Reading(each, Wanted(), share=1) for each in find_splits(name, sources, cache_dir, with_test=True)]

@@ -95,10 +95,8 @@ def sides_and_winner(row: Row, names: Names, build: Build) -> Record:
     if not verdict or verdict in TIES:
         raise Filtered("tied") if verdict else values.missing(row, names[2])
     if (winner := re.sub(r"^(response|model)[_ ]?|[()]|\.0$", "", verdict)) not in (first, second):
-        raise UserError(
-            f"{names[2]} holds {verdict!r:.40}, not {first}, {second} or tie. Map the responses to names that end "
-            "as the winners do: response_a and response_b, response_0 and response_1, or response_1 and response_2"
-        )
+        hint = "Map the responses to names that end as the winners do, such as response_0 and response_1"
+        raise UserError(f"{names[2]} holds {verdict!r:.40}, not {first}, {second} or tie. {hint}")
     return ranked(two_sides(row, names, build), [winner == first, winner == second])
 
 
@@ -262,9 +260,7 @@ def choose(candidates: str | Names, columns: Collection[str]) -> str | None:
     """The one candidate that is there. The first is the name to map a choice to, so it outranks the others."""
     found = [name for name in ([candidates] if isinstance(candidates, str) else candidates) if name in columns]
     if len(found) > 1 and found[0] != (name := candidates[0]):
-        raise UserError(
-            f"any of {', '.join(found)} could be the {name}. Choose one, as in columns: {{{name}: {found[0]}}}"
-        )
+        raise UserError(f"any of {', '.join(found)} could be the {name}: choose, as in columns: {{{name}: {found[0]}}}")
     return found[0] if found else None
 
 

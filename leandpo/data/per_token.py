@@ -65,10 +65,8 @@ def columns_for(names: Sequence[str], of_responses: Sequence[str], found: Collec
         raise UserError(f"the loss reads the token column {names[0]}, which this layout cannot have")
     wanted = [f"{column}_{plain_name(name)}" for name in names for column in of_responses]
     if absent := [column for column in wanted if column not in found]:
-        raise UserError(
-            f"the loss reads a number for each token from the column {absent[0]}, but the columns are "
-            f"{', '.join(dict.fromkeys(found)):.300}. Map another column or field with columns: {{{absent[0]}: ...}}"
-        )
+        listed = ", ".join(dict.fromkeys(found))
+        raise UserError(f"the loss reads each token's number from the column {absent[0]}, but the columns are {listed}")
     return wanted
 
 
@@ -102,10 +100,8 @@ def from_numbers(given: Given, turns: Sequence[int], has_eos: bool, note: Note) 
     if has_eos and len(given.numbers) == n_scored - 1:
         note("token columns that are one number short, so that EOS gets 0")
     elif len(given.numbers) != n_scored:
-        raise UserError(
-            f"{given.column} has {len(given.numbers)} numbers, but {n_scored} tokens are scored, with any EOS. "
-            "preview.py shows them under loss=dpo or sft. Spans of characters need no count"
-        )
+        problem = f"{given.column} has {len(given.numbers)} numbers, but {n_scored} tokens are scored, with any EOS"
+        raise UserError(f"{problem}. preview.py shows them under loss=dpo or sft. Spans of characters need no count")
     remaining = iter(given.numbers)
     return [0.0 if turn == NOT_SCORED else next(remaining, 0.0) for turn in turns]
 

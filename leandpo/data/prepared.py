@@ -31,7 +31,7 @@ from leandpo.data.records import Reading, Wanted, hold_out, pool_scores, select,
 from leandpo.data.splits import Splits
 from leandpo.data.tokenization import Encoder, Ids, Tokenizer
 from leandpo.data.values import Skip, TooLong
-from leandpo.errors import UserError
+from leandpo.errors import UserError, refuse_if
 from leandpo.examples import NOT_SCORED, Example
 from leandpo.files import PACKAGE, ROOT, atomically, read_json, writing_to
 from leandpo.progress import progress_of
@@ -221,41 +221,41 @@ def tokenize(reading: Reading, encoder: Encoder, file: BinaryIO) -> np.ndarray:
     dtype += [("id", np.int64), ("response_hash", np.int64), ("is_chat", bool)]
     tables = [np.empty(0, dtype)]
 
-    def span(words: Iterable[int]) -> list[int]:
-        start = len(tokens)
-        tokens.extend(array("i", words))
-        return [offset + start, len(tokens) - start]
-
     for batch, ids in with_ids(rendered(reading, encoder), encoder.tokenizer):
         rows, tokens, offset = [], array("i"), file.tell() // 4
         for example, texts in batch:
-            try:
+            with report.at(example.place):
                 if absent := [name for name in names if name not in example.columns]:
                     raise UserError(f"the loss reads the column {absent[0]}, but this is no pair of scored responses")
                 prompt, responses, details = sequences_of(example, texts, ids, reading, encoder)
-            except Skip as reason:
-                report.skip(reason, example.place)
-                continue
-            except UserError as error:
-                raise UserError(f"{example.place}: {error}") from None
-            report.use(example.place)
-            spans, response_hash = [span(prompt) + [0, 0] * has_details], 0
-            if has_details:
-                kept = list(map(without_unscored_end, responses, details))
-                details = [each | {"length": len(response)} for each, response in zip(details, kept, strict=True)]
-                for part in [slice(None)] if wanted.kind == "list" else [slice(i, i + 1) for i in range(len(kept))]:
-                    text = json.dumps(details[part], separators=(",", ":")).encode()
-                    spans.append(span(chain(*kept[part])) + span(text + b" " * (-len(text) % 4)))  # in whole words
-            else:
-                spans += map(span, responses)
-            if wanted.kind == "unpaired":  # of the response's start, so that two that differ here still do when cut
-                response_hash = stable_hash(responses[0][: encoder.max_length - encoder.max_prompt_length])
-                spans.append([0] * shape[1])  # for add_mismatched
-            values = tuple(example.columns[name] for name in names)
-            rows.append((spans, values, example.id, response_hash, isinstance(example.prompt, list)))
+                spans = append(tokens, offset, prompt, responses, details if has_details else [], wanted)
+                response_hash = 0
+                if wanted.kind == "unpaired":  # of the response's start, so that two that differ here still do when cut
+                    response_hash = stable_hash(responses[0][: encoder.max_length - encoder.max_prompt_length])
+                    spans.append([0] * shape[1])  # for add_mismatched
+                values = tuple(example.columns[name] for name in names)
+                rows.append((spans, values, example.id, response_hash, isinstance(example.prompt, list)))
+                report.use(example.place)
         tokens.tofile(file)
         tables.append(np.array(rows, dtype))
     return np.concatenate(tables)
+
+
+def append(tokens: array, offset: int, prompt: Ids, responses: list[Ids], details: list[dict], wanted: Wanted) -> list:
+    """Add an example to the part of tokens.bin that starts at `offset`, and return its spans."""
+
+    def span(words: Iterable[int]) -> list[int]:
+        tokens.extend(added := array("i", words))
+        return [offset + len(tokens) - len(added), len(added)]
+
+    if not details:
+        return list(map(span, [prompt, *responses]))
+    spans, responses = [[*span(prompt), 0, 0]], list(map(without_unscored_end, responses, details))
+    details = [each | {"length": len(response)} for each, response in zip(details, responses, strict=True)]
+    for part in [slice(None)] if wanted.kind == "list" else [slice(i, i + 1) for i in range(len(responses))]:
+        text = json.dumps(details[part], separators=(",", ":")).encode()
+        spans.append(span(chain(*responses[part])) + span(text + b" " * (-len(text) % 4)))  # in whole 32-bit words
+    return spans
 
 
 def rendered(reading: Reading, encoder: Encoder) -> Iterator[Batch]:
@@ -270,12 +270,10 @@ def rendered(reading: Reading, encoder: Encoder) -> Iterator[Batch]:
                 example = replace(example, responses=[example.responses[rank] for rank in ranks])
             if wanted.all_turns and (wanted.kind == "chosen" or example.label is not None) and not example.steps:
                 example = from_first_reply(example)
-            try:
+            with report.at(record.place):
                 batch.append((example, texts := of_row.render_example(example, note, wanted.whole_texts)))
-            except Skip as reason:
-                report.skip(reason, record.place)
-                continue
-            if (size := size + sum(map(len, texts))) > BATCH_CHARACTERS or len(batch) == BATCH_EXAMPLES:
+                size += sum(map(len, texts))
+            if size > BATCH_CHARACTERS or len(batch) == BATCH_EXAMPLES:
                 yield batch
                 batch, size = [], 0
     if batch:
@@ -358,7 +356,6 @@ def add_mismatched(table: np.ndarray, spare: np.ndarray, max_length: int) -> Non
     for index in waiting:
         donors = table[differ(table[index], table)]
         donors = donors if len(donors) else spare[differ(table[index], spare)]
-        if not len(donors):
-            raise UserError("this loss needs, for each example, another with a different prompt and response")
+        refuse_if(not len(donors), "this loss needs, for each example, another with a different prompt and response")
         spans[index, 2] = donors["spans"][random.randint(len(donors)), 1]
     spans[:, 2, 1] = np.minimum(spans[:, 2, 1], max_length - spans[:, 0, 1])

@@ -148,7 +148,7 @@ def encode_prompts(
         if len(questions) == n_wanted:
             break
         report.n_rows += 1
-        try:
+        with report.at(prompt.place):
             whole = tokens = _tokens(encoder, prompt)[0] or encoder.start
             # By default it needs the room that it had in training, or with no response to go by, that of a short one.
             needed = max_new_tokens or _response_length(encoder, prompt) or max(1, min(SAMPLE_TOKENS, limit) // 4)
@@ -157,12 +157,9 @@ def encode_prompts(
             share = encoder.max_length - encoder.max_prompt_length  # what a response is sure of
             if len(tokens) + (max_new_tokens or min(needed, share)) > limit:
                 raise TooLong(f"{reply} does not fit after the prompt, in {limit:,} positions (see max_length)")
-        except Skip as reason:
-            report.skip(reason, prompt.place)
-            continue
-        if len(tokens) < len(whole):
-            report.note("cut to the run's max_prompt_length, to leave room for a reply", prompt.place)
-        questions.append(TokenizedPrompt(prompt, tokens, min(room, limit - len(tokens))))
+            if len(tokens) < len(whole):
+                report.note("cut to the run's max_prompt_length, to leave room for a reply", prompt.place)
+            questions.append(TokenizedPrompt(prompt, tokens, min(room, limit - len(tokens))))
     report.check(max_skipped, "Mend or remove them")
     for line in report.notes():
         print(f"  {line}")

@@ -10,6 +10,7 @@ import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain, combinations, islice, permutations
@@ -22,10 +23,10 @@ from leandpo.data.layouts import MAX_RESPONSES, PROMPTS, TOO_MANY, Layout, find_
 from leandpo.data.messages import SPEAKER, as_turns, check_no_media, is_blank
 from leandpo.data.per_token import columns_for, read_token_columns
 from leandpo.data.readers import ABOVE_HEADER, HEADER_HINT, MAX_ROW_CHARS, TOO_LARGE, UNNAMED, Rows
-from leandpo.data.splits import OPTIONS_HINT, DataSource, Split, Splits  # noqa: F401
+from leandpo.data.splits import OPTIONS_HINT, Split, Splits
 from leandpo.data.tokenization import Encoder
-from leandpo.data.values import Filtered, Place, Row, Skip, TooLong, check_depth, number, plain_name, renamed
-from leandpo.errors import UserError, printable
+from leandpo.data.values import Filtered, Place, Row, Skip, TooLong, number, plain_name, renamed
+from leandpo.errors import UserError, printable, refuse_if
 from leandpo.examples import DataKind
 
 PAIR_SCORES = ("score_chosen", "score_rejected")  # a pair has these columns if it was made from scored responses
@@ -68,6 +69,16 @@ class Report:
         self.note(f"skipped, {reason.args[0]}", place)
         if not isinstance(reason, Filtered) and place != self.last_used:
             self.lost.setdefault(place, (isinstance(reason, TooLong), "".join(reason.args)))
+
+    @contextmanager
+    def at(self, place: Place) -> Iterator[None]:
+        """Work on one row: a `Skip` is counted, and an error says where it is."""
+        try:
+            yield
+        except Skip as reason:
+            self.skip(reason, place)
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from None
 
     def use(self, place: Place) -> None:
         """A row that gives some example is not lost. Its examples come one after the other."""
@@ -152,18 +163,12 @@ class Reading:
         """Those that are within the limits, with their columns under plain names."""
         for place, row in self.split.rows():
             self.report.n_rows += 1
-            if row is ABOVE_HEADER:
-                self.report.note("skipped, above the header", place)
-                continue
-            try:
-                check_depth(row)
-                if len(str(row)) > MAX_ROW_CHARS:
-                    raise UserError(TOO_LARGE)
-            except UserError as error:
-                if not self.split.from_hub:
-                    raise UserError(f"{place}: {error}") from None
-                self.report.skip(Skip("too large"), place)  # nobody can edit the hub's row
-            else:
+            with self.report.at(place):
+                if row is ABOVE_HEADER:
+                    raise Filtered("above the header")
+                if (is_deep := values.is_too_deep(row)) or len(str(row)) > MAX_ROW_CHARS:
+                    refuse_if(not self.split.from_hub, values.TOO_DEEP if is_deep else TOO_LARGE)
+                    raise Skip("too large")  # nobody can edit the hub's row
                 yield place, {plain_name(column): value for column, value in row.items()}
 
     def records(self) -> Iterator[Record]:
@@ -177,7 +182,7 @@ class Reading:
         except UserError as error:
             raise UserError(f"{self.report.name}: {error}. {OPTIONS_HINT}") from None
         for place, given in chain(head, rows):
-            try:
+            with self.report.at(place):
                 if all(isinstance(given.get(name), str) and plain_name(given[name]) == name for name in header):
                     raise Filtered("repeats the header")
                 check_no_media(row := renamed(given, source.columns) if source.columns else given)
@@ -189,11 +194,6 @@ class Reading:
                 for name in wanted.token_columns:
                     read_token_columns(row, record, name, layout.of_responses)
                 record.columns = {column: number(row, plain_name(column)) for column in numbers}
-            except Skip as reason:
-                self.report.skip(reason, place)
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from None
-            else:
                 record.id, record.place, record.row = prompt_id(record), place, given | row
                 yield record
 

@@ -19,7 +19,7 @@ from leandpo.data.conversations import Record
 from leandpo.data.layouts import known_columns
 from leandpo.data.readers import DATA_FILE, Rows, arrow_rows, read_file
 from leandpo.data.values import TOO_DEEP, Place, mapped_names, path_to, plain_name
-from leandpo.errors import UserError, printable, whole_number
+from leandpo.errors import UserError, printable, refuse_if, whole_number
 from leandpo.files import PACKAGE
 
 MADE_WITH = "made_with.yaml"  # in a folder that make_pairs.py wrote
@@ -80,8 +80,7 @@ def dataset_options(name: str, sources: Mapping[str, Any]) -> DataSource:
         raise UserError(f"sources.{name}: {str(error).splitlines()[0]}. The options are {known}") from None
     if name == "demo" and not source.path:
         source.path = str(PACKAGE / "demo")
-    if not (source.path or source.loader):
-        raise UserError(f"sources.{name} needs a path or a loader")
+    refuse_if(not (source.path or source.loader), f"sources.{name} needs a path or a loader")
     if not (0 <= source.holdout < 1 and 0 <= source.max_skipped <= 1):
         raise UserError(f"sources.{name}: holdout must be a fraction below 1, and max_skipped one up to 1")
     if source.test_split == source.split:
@@ -122,10 +121,8 @@ def find_splits(name: str, sources: Mapping[str, Any], cache_dir: str | None, wi
         known = ", ".join(sources)
         raise UserError(f"unknown dataset {source.path}: not a file, a folder, a hub id (owner/name) or one of {known}")
     if absent := [split for split in named if split not in splits]:
-        raise UserError(
-            f"{source.path} has no split named {absent[0]}. It holds: {', '.join(available[:8]) or 'no data files'}. "
-            f"Name the splits with split and test_split. {OPTIONS_HINT}"
-        )
+        held = ", ".join(available[:8]) or "no data files"
+        raise UserError(f"{source.path} has no split named {absent[0]}. It holds: {held}. Set split or test_split")
     return [splits[split] for split in named + usual if split in splits][:2]
 
 

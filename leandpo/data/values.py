@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from leandpo.errors import UserError, printable
+from leandpo.errors import UserError, printable, refuse_if
 
 MAX_DEPTH = 100
 TOO_DEEP = f"lists and objects are nested over the limit of {MAX_DEPTH} deep: flatten or remove them"
@@ -43,20 +43,19 @@ def plain_name(column: object) -> str:
     return "_".join(str(column).lower().lstrip("\ufeff").split())  # joined files keep their byte-order marks
 
 
-def check_depth(value: Any, depth: int = 0) -> None:
+def is_too_deep(value: Any, depth: int = 0) -> bool:
     """It guards all that recurses later: hashing, JSON and chat templates."""
-    if isinstance(value, (dict, list, tuple)):
-        if depth == MAX_DEPTH:
-            raise UserError(TOO_DEEP)
-        for item in value.values() if isinstance(value, dict) else value:
-            check_depth(item, depth + 1)
+    if not isinstance(value, (dict, list, tuple)):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == MAX_DEPTH or any(is_too_deep(item, depth + 1) for item in items)
 
 
 def from_json(value: Any) -> Any:
     """CSV files and some datasets keep lists and objects as JSON text. Any other value comes back as it is."""
     if isinstance(value, str):
         try:
-            check_depth(value := json.loads(value))
+            refuse_if(is_too_deep(value := json.loads(value)), TOO_DEEP)
         except RecursionError:
             raise UserError(TOO_DEEP) from None
         except ValueError:

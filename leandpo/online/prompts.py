@@ -3,16 +3,14 @@
 import json
 import re
 from functools import partial
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from omegaconf import DictConfig, OmegaConf
 
-from leandpo import code_identity, devices
+from leandpo import devices
 from leandpo.data import prompts
 from leandpo.data.layouts import MAX_RESPONSES
 from leandpo.data.prepared import PROMPTS, PreparedData, build_once, short_hash
@@ -21,13 +19,12 @@ from leandpo.data.records import PAIR_SCORES, with_template
 from leandpo.data.splits import find_datasets
 from leandpo.data.tokenization import Encoder, Tokenizer
 from leandpo.data.values import Skip, number, plain_name
-from leandpo.errors import UserError, whole_number
-from leandpo.evaluation.reward_function import Reward, RewardFunction, reward_from
+from leandpo.errors import UserError, refuse_if, whole_number
+from leandpo.evaluation.reward_function import Reward, reward_from
 from leandpo.loss_api import Needs
 from leandpo.model.weights import length_of_run
 
 ASKED = "asked.jsonl"  # a line for each training prompt, then one for each that is evaluated on
-SAMPLER = ("leandpo.online.batches", "leandpo.sampling", "leandpo.kv_cache")
 
 
 def reward_of(config: DictConfig, device: torch.device = devices.HOST) -> Reward:
@@ -36,20 +33,11 @@ def reward_of(config: DictConfig, device: torch.device = devices.HOST) -> Reward
     try:
         reward = reward_from(OmegaConf.create(options), device)
     except UserError as error:  # it names the keys as eval.py has them
-        raise UserError(
-            re.sub(r"(?<![^ ])reward_(function|model|label|input|dtype)\b", r"online.\g<0>", str(error))
-        ) from None
+        message = re.sub(r"(?<![^ ])reward_(function|model|label|input|dtype)\b", r"online.\g<0>", str(error))
+        raise UserError(message) from None
     if not reward:
         raise UserError("online training needs online.reward_function=<module.function> or online.reward_model=<model>")
     return reward
-
-
-def code_of(config: DictConfig) -> tuple[dict[str, str], list[ModuleType]]:
-    """What an online run's numbers also depend on: the identities of that code, and the user's modules in it."""
-    identity = {"sampler": code_identity.of_modules(map(import_module, SAMPLER))}
-    if config.online.reward_function is not None and isinstance(reward := reward_of(config), RewardFunction):
-        return identity | {"reward function": reward.identity}, [reward.module]
-    return identity, []
 
 
 def check(config: DictConfig, needs: Needs, encoder: Encoder) -> None:
@@ -59,15 +47,11 @@ def check(config: DictConfig, needs: Needs, encoder: Encoder) -> None:
     if type(online.temperature) not in (int, float) or not 0 < online.temperature < np.inf:
         raise UserError("online.temperature must be a number above 0, or a prompt's samples would all be the same")
     n_new = 0 if online.max_new_tokens is None else whole_number("online.max_new_tokens", online.max_new_tokens, 1)
-    if encoder.cuts and (needed := encoder.max_prompt_length + n_new) > encoder.max_length:
-        raise UserError(
-            f"a prompt of max_prompt_length={encoder.max_prompt_length} and online.max_new_tokens="
-            f"{online.max_new_tokens} need {needed} tokens: lower one, or raise max_length={config.max_length}"
-        )
-    if needs.classifier:
-        raise UserError(f"{loss} trains a classifier, which cannot sample: leave online.n_samples out")
-    if needs.token_columns:
-        raise UserError(f"{loss} reads {needs.token_columns[0]} for each token, which online samples do not have")
+    if encoder.cuts and encoder.max_prompt_length + n_new > encoder.max_length:
+        lengths = f"max_prompt_length={encoder.max_prompt_length} and online.max_new_tokens={n_new}"
+        raise UserError(f"{lengths} need {encoder.max_prompt_length + n_new} tokens: lower one, or raise max_length")
+    refuse_if(needs.classifier, f"{loss} trains a classifier, which cannot sample: leave online.n_samples out")
+    refuse_if(needs.token_columns, f"{loss} reads {', '.join(needs.token_columns)} for each token, which samples lack")
     if config.max_responses is not None or config.score_turns != "last":
         raise UserError("max_responses and score_turns apply to the data's responses, which go unread online")
     reward_of(config)
@@ -93,8 +77,9 @@ def prepare_prompts(config: DictConfig, tokenizer: Tokenizer, needs: Needs, cach
     datasets = [with_template(splits, encoder) for splits in find_datasets(config, cache_dir)]
     training, held_out = prompts.read_sides(datasets)
     if training and not any(prompt.text for prompt in training):
-        hint = "to ask a column of whole texts, name it in the source, as columns: {prompt: text}"
-        raise UserError(f"every prompt of {config.datasets} is empty: {hint}")
+        raise UserError(
+            f"every prompt of {config.datasets} is empty: to ask whole texts, set columns: {{prompt: text}}"
+        )
 
     # A short run tokenises only the prompts that it will reach.
     length = encoder.max_length
@@ -103,8 +88,7 @@ def prepare_prompts(config: DictConfig, tokenizer: Tokenizer, needs: Needs, cach
     max_skipped = max(splits[0].source.max_skipped for splits in datasets)
     train = encode(ordered, config.n_examples or len(ordered), max_skipped=max_skipped)
     evaluated = encode(in_order(held_out), config.n_eval_examples)
-    if not train:
-        raise UserError(f"{config.datasets} has no training prompt")
+    refuse_if(not train, f"{config.datasets} has no training prompt")
     questions = train + evaluated
     for question in questions:
         columns_of(question.prompt, needs)

@@ -6,8 +6,9 @@ from itertools import product
 import numpy as np
 import pytest
 from data_helpers import SMOLLM, assistant, pair, pretrained, read, user, write_jsonl
-from helpers import REAL_DATA, needs_real_data
+from helpers import REAL_DATA, ROOT, needs_real_data
 
+from leandpo.data import layouts
 from leandpo.data.conversations import joined
 from leandpo.errors import UserError
 
@@ -279,3 +280,10 @@ def test_public_files_are_read_whole_under_the_defaults(load, path):
     for example in examples:
         assert tokenizer.decode(example.prompt).endswith("<|im_start|>assistant\n")
         assert example.responses[0][-1] == tokenizer.eos_token_id
+
+
+def test_the_manuals_own_layout(texts, monkeypatch):
+    monkeypatch.setattr(layouts, "LAYOUTS", list(layouts.LAYOUTS))
+    blocks = (ROOT / "docs/data.md").read_text().split("```")
+    exec(next(block for block in blocks if "LAYOUTS.insert" in block).removeprefix("python"), {})
+    assert texts([{"prompt": "Q:", "before": " no", "after": " yes"}]) == [["Q:", " yes", " no"]]
