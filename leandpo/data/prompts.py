@@ -211,7 +211,3 @@ def plain_text_of(tokenizer: Tokenizer, question: TokenizedPrompt, tokens: Ids, 
     prompt, whole = tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     text = whole[len(prompt) :]
     return text.lstrip() if isinstance(question.prompt.text, list) else text  # a template adds its own space
-
-
-def read_prompts(datasets: Sequence[Splits], held_out: bool, seed: int = 0) -> list[Prompt]:
-    return in_order(read_sides(datasets)[held_out], seed)
