@@ -229,7 +229,7 @@ def find_opponent(options: DictConfig) -> Policy:
     """A run's last checkpoint, one of its checkpoints, or else any model."""
     path = Path(str(options.against)).expanduser()
     is_model = any((path / name).exists() for name in ("config.json", ADAPTER_CONFIG))
-    if path.exists() and (not is_model or runs.is_run(path.resolve().parent)):
+    if path.exists() and (not is_model or runs.open_run(path.resolve().parent)):
         return policies.open_only_policy(runs.find_runs(path), options)
     settings = {key: options.model[key] for key in ("policy_dtype", "trust_remote_code") if options.model[key]}
     return open_policy(policies.as_run(options.against, settings, path), options)

@@ -12,7 +12,6 @@ from leandpo.errors import UserError
 from leandpo.evaluation.intervals import Estimate, mean_of_seeds
 from leandpo.evaluation.results import FINISHED, JUDGED, Curves, Result, curves_of, say
 from leandpo.evaluation.runs import MEASURES, Run
-from leandpo.runtime.folders import read_config
 from leandpo.runtime.settings import settings_of, without_places
 
 # Online, an update or evaluation in which all samples tie has a reward but no loss.
@@ -71,8 +70,7 @@ def same_setups(runs: list[Run], ignore_code: bool) -> list[tuple[Settings, list
     """The runs that have the same settings but for the seed, and the same data, weights and code by content."""
     by_setup: dict[str, tuple[Settings, list[Run]]] = {}
     for run in runs:
-        is_run = "model" in run.config  # and then labelled with its paths as they were typed
-        settings = settings_of(read_config(run.folder)) if is_run else {"loss.name": run.config.loss.name}
+        settings = settings_of(run.as_typed) if run.as_typed else {"loss.name": run.config.loss.name}
         settings.pop("seed", None)
         setup = sorted(without_places(settings).items()), sorted(run.config.run_info.fingerprints.items())
         by_setup.setdefault(repr(setup), (settings, []))[1].append(run)

@@ -81,10 +81,6 @@ class Policy:
     def encoder(self) -> Encoder:
         return Encoder.of(self.config, self.tokenizer, length_limit(self.config.max_length, self.source.config()))
 
-    def __getstate__(self) -> dict[str, Any]:
-        """For a worker. A compiled chat template cannot be pickled."""
-        return {name: value for name, value in vars(self).items() if name != "encoder"}
-
     def sample(
         self, questions: Questions, temperature: float, draws: Sequence[int], options: DictConfig, memo: Memo
     ) -> list[list[Sample]]:

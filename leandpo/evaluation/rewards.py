@@ -85,10 +85,6 @@ class RewardModel:
         self.tokens_hash = f"{stable_hash(behaviour):016x}"
         self.identity = f"{stable_hash([self.setting, self.tokens_hash, template]):016x}"
 
-    def __getstate__(self) -> dict[str, Any]:
-        """For a worker. A compiled chat template cannot be pickled."""
-        return {name: value for name, value in vars(self).items() if name != "template"}
-
     def find_label(self, wanted: object) -> int | None:
         labels = [str(self.config.id2label[index]).lower() for index in range(self.config.num_labels)]
         if len(labels) == 1 or not self.is_classifier:  # any config has two labels by default

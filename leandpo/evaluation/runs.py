@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ class Run:
     folder: Path
     config: DictConfig
     checkpoints: dict[int, Path]  # by examples seen, oldest first
+    as_typed: DictConfig | None = None  # the config, before its paths were found
 
     @property
     def last(self) -> Path:
@@ -49,11 +50,9 @@ def find_runs(path: object, with_models: bool = False) -> list[Run]:
     folder = Path(str(path)).expanduser()
     refuse_if(not folder.exists(), f"{path} does not exist: name a run, a checkpoint in it, or a sweep")
     folder = folder.parent if folder.name == "policy.pt" else folder
-    if is_run(parent := folder.resolve().parent):
-        run = _open(parent)
-        if own := {examples: each for examples, each in run.checkpoints.items() if each == folder.resolve()}:
-            return [Run(run.folder, run.config, own)]
-    runs = [_open(file.parent) for file in sorted(folder.rglob(METRICS)) if is_run(file.parent)]
+    if (run := open_run(folder.resolve().parent)) and folder.resolve() in run.checkpoints.values():
+        return [replace(run, checkpoints={n: each for n, each in run.checkpoints.items() if each == folder.resolve()})]
+    runs = [run for file in sorted(folder.rglob(METRICS)) if (run := open_run(file.parent))]
     for file in sorted(folder.rglob(MODEL_RECORD)) if with_models else []:
         refuse_if({"name", "identity"} - set(record := read_yaml(file)), f"{file} is damaged: evaluate the model anew")
         config = {"seed": 0, "loss": {"name": record.name}, "run_info": {"fingerprints": {"model": record.identity}}}
@@ -66,20 +65,18 @@ def run_of(model: Path) -> Run | None:
     """The run that saved a model: the one that it lies in, or else the one that it names, as a copy does."""
     model = model.expanduser().resolve()
     folder = model.parent if model.name == "policy.pt" else model
-    places = [folder.parent, Path(checkpoint_info(folder).get("run_dir") or folder.parent)]
-    return next((_open(place) for place in places if is_run(place)), None)
+    return open_run(folder.parent) or open_run(Path(checkpoint_info(folder).get("run_dir") or folder.parent))
 
 
-def is_run(folder: Path) -> bool:
-    return (folder / METRICS).exists() and (folder / "config.yaml").exists() and "run_info" in read_config(folder)
-
-
-def _open(folder: Path) -> Run:
+def open_run(folder: Path) -> Run | None:
+    has_files = (folder / METRICS).exists() and (folder / "config.yaml").exists()
+    if not has_files or "run_info" not in (config := read_config(folder)):
+        return None
     by_examples = {}
     for checkpoint in [*step_folders(folder), *folder.glob(FINAL)]:
         with unless_deleted(checkpoint):
             by_examples[read_progress(checkpoint).examples] = checkpoint
-    return Run(folder, with_paths_found(read_config(folder), folder), by_examples)
+    return Run(folder, with_paths_found(config, folder), by_examples, config)
 
 
 @contextmanager
