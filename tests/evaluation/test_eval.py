@@ -192,6 +192,7 @@ def test_no_model_is_asked_what_it_or_a_run_before_it_trained_on(trained, run, p
     assert {row["prompt"] for row in Run(tmp_path / "pairs").read("test.jsonl")} <= unseen
 
 
+@pytest.mark.slow
 def test_bare_questions_go_through_the_template_unless_the_run_trained_on_plain_texts(run, tiny, tmp_path):
     rows = [{"prompt": f"Why {n}?", "chosen": "Because", "rejected": "No"} for n in range(20)]
     data, other = write_rows(tmp_path / "a.jsonl", rows), write_rows(tmp_path / "b.jsonl", [{"prompt": "How?"}])
@@ -214,6 +215,7 @@ def test_a_hub_model_gets_the_numbers_of_the_run_that_starts_from_it(hub, traine
     assert list(table) == ["start", "dpo", "owner/model"] and differences["start"]["Δ Reward"] == "+0.000"
 
 
+@pytest.mark.slow
 def test_an_adapter_is_put_on_its_own_base_as_a_model_and_as_a_reference(run, tiny, pairs, tmp_path):
     folder, options = run("adapter=lora", "n_examples=7").folder, [SPREAD, f"against={tiny(seed=1)}"]
     (expected,), alone = evaluate(folder, *options), shutil.copytree(folder / "LATEST", tmp_path / "alone")

@@ -72,6 +72,7 @@ def test_pairs_are_sampled_from_their_whole_prompt_and_keep_any_column(is_run, t
 
 
 @pytest.mark.parametrize("kind, loss", [("all", "dpo"), ("list", "list_dpo")])
+@pytest.mark.slow
 def test_the_function_that_made_the_data_can_score_the_model_trained_on_it(kind, loss, trained, run, tmp_path):
     chats = [[{"role": "system", "content": "good"}, {"role": "user", "content": word}] for word in WORDS[:6]]
     rows = [{"prompt": turns, "answer": "dog", "weight": 2, "chosen_tags": [1]} for turns in chats]

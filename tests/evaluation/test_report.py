@@ -129,6 +129,7 @@ def test_reward_models_are_matched_by_content(sweep, tmp_path):
             tables_of(sweep / "a0", sweep / "a1")
 
 
+@pytest.mark.slow
 def test_other_responses_to_the_same_prompts_are_another_test(sweep, run, pairs, tiny, tmp_path, capsys):
     data = shutil.copytree(pairs, tmp_path / "data")
     write_rows(data / "test.jsonl", [row | {"chosen": " yes, quite"} for row in Run(data).read("test.jsonl")])
@@ -175,11 +176,13 @@ def test_a_stored_sweep_is_reported_as_it_was_and_its_rewards_meet_no_new_ones(t
         tables_of(sweep)
 
 
+@pytest.mark.slow
 def test_a_stored_run_is_averaged_with_a_new_seed(stored):
     new = helpers.run([*RECORD["runs"]["lora"], "seed=1", "local_run_dir=new"])
     assert tables_of(stored / "lora", new.folder)[0]["dpo"]["Seeds"] == "2"
 
 
+@pytest.mark.slow
 def test_figures_are_one_column_wide_and_a_report_replaces_only_its_own_files(sweep, monkeypatch):
     assert tables_of(sweep / "a0") != tables_of(sweep / "a0", sweep / "a1")
     monkeypatch.setattr(plots, "draw", really_draw)
