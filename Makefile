@@ -5,7 +5,7 @@ DATA_FLAG := $(if $(DATA),--data "$(DATA)")
 # With these, glibc keeps freed memory for the next tensor, which makes training on a CPU faster.
 KEEP_MEMORY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=68719476736
 
-.PHONY: install demo demo-online imdb test test-slow test-gpu test-tpu test-install test-clients sweep-models sweep-templates same-numbers lint rehearse gpu-kit bench bench-gpu bench-rehearsal bench-losses bench-online bench-precision bench-long bench-data
+.PHONY: install demo demo-online imdb test test-slow test-gpu test-tpu test-install test-clients sweep-models sweep-templates sweep-tests same-numbers lint rehearse gpu-kit bench bench-gpu bench-rehearsal bench-losses bench-online bench-precision bench-long
 
 install: .venv/core
 
@@ -84,6 +84,10 @@ sweep-models: .venv/dev
 sweep-templates: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m sweeps.templates $(ARGS)
 
+# Every loss on every layout, and more seeds of the injected faults.
+sweep-tests: .venv/dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m sweep $(ARGS)
+
 # Whether a refactoring left every loss and weight as it is at COMMIT, bit for bit.
 same-numbers: .venv/dev
 	$(BIN)/python tests/same_numbers.py $(or $(COMMIT),HEAD)
@@ -121,6 +125,3 @@ bench-precision: .venv/core
 # The variable makes glibc hand freed memory back, so that the peak counts live tensors.
 bench-long: .venv/core
 	MALLOC_MMAP_THRESHOLD_=65536 $(BIN)/python -m benchmarks.long_rows $(ARGS)
-
-bench-data: .venv/core
-	$(BIN)/python -m benchmarks.data_scale $(DATA_FLAG) $(ARGS)

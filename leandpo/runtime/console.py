@@ -52,9 +52,13 @@ def guarded() -> Iterator[None]:
         sys.stdout, sys.stderr = before
 
 
-def copy_to(run_dir: Path | None) -> None:
+def start_run() -> None:
+    _Stream.file, _Stream.waiting = None, ""
+
+
+def copy_to(run_dir: Path) -> None:
     """Each worker appends to the same file."""
-    _Stream.file = run_dir and run_dir / FILE
+    _Stream.file = run_dir / FILE
     copy("")
 
 

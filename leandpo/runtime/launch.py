@@ -66,7 +66,7 @@ def count_workers(config: DictConfig) -> int:
 
 def launch(config: DictConfig, prepare: Callable[[DictConfig], Any], work: Callable[[Any], None]) -> None:
     """`prepare` returns the job, or None if there is nothing to do."""
-    console.copy_to(None)
+    console.start_run()
     with console.guarded():
         try:
             with explaining_file_errors():

@@ -31,14 +31,19 @@ def with_columns(pairs, path, columns):
     return path
 
 
+# Between them they take every seam. `make sweep-tests` tries the others as thoroughly.
+TYPICAL = {"sft", "dpo", "kto", "tdpo", "beta_dpo", "list_dpo", "reward_model"}
+
+
+def thoroughly(name, *more):
+    return pytest.param(name, *more, marks=pytest.mark.slow if name in TYPICAL else pytest.mark.sweep, id=name)
+
+
 def layout_cases():
-    """Starting workers takes seconds, so the quick run spares it for most. test_loss_seams.py shards every seam."""
-    sharded_at_once = {"sft", "dpo", "kto", "orpo", "tdpo", "beta_dpo"}
+    """Starting workers takes seconds, so the quick run spares it. test_loss_seams.py shards every seam."""
     for name in FILES:
-        quick = TWO_ACCUMULATED if name in sharded_at_once else ONE_ACCUMULATED
-        rest = [layout for layout in (ONE, ONE_ACCUMULATED, TWO, TWO_ACCUMULATED, SPLIT) if layout != quick]
-        yield pytest.param(name, [quick], id=f"{name}-quick")
-        yield pytest.param(name, rest, id=f"{name}-rest", marks=pytest.mark.slow)
+        yield pytest.param(name, [ONE_ACCUMULATED], id=f"{name}-quick")
+        yield thoroughly(name, [ONE, TWO, TWO_ACCUMULATED, SPLIT])
 
 
 @pytest.mark.parametrize("name, layouts", list(layout_cases()))
@@ -48,8 +53,7 @@ def test_every_layout_equals_plain_training(name, layouts, check_against_plain_t
     check_against_plain_training(overrides, layouts)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", list(map(thoroughly, FILES)))
 def test_every_loss_resumes_bit_for_bit(name, run, tiny, tmp_path):
     options = [*options_for(name, tiny, tmp_path), "optimizer=AdamW", "lr=1e-3", "eval_every=7", "n_examples=14"]
     unbroken = run(*options)
@@ -195,8 +199,9 @@ def test_the_command_in_the_manual_runs(tiny, tmp_path):
     assert len(helpers.Run(tmp_path / "run").series("shortfall/train")) == 2
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in FILES if not (make(name).columns or make(name).token_columns)])
+@pytest.mark.parametrize(
+    "name", [thoroughly(name) for name in FILES if not (make(name).columns or make(name).token_columns)]
+)
 def test_held_out_accuracy_improves_on_the_demo_data(name, run, tiny):
     if make(name).is_policy_gradient:
         pytest.skip("it trains only on its own samples")

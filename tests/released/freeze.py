@@ -1,6 +1,6 @@
-"""Record what a release stores, for tests/test_released.py. Run it in a checkout of that release:
+"""Record what a release stores, for tests/test_migrate.py. Run it in a checkout of that release:
 
-    PYTHONPATH=.:tests:examples python <this file> <commit>
+    PYTHONPATH=.:tests:tests/support:examples python <this file> <commit>
 
 It writes <commit>.tar.xz and <commit>.json beside itself. Never record a release again with later code.
 """

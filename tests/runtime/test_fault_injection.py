@@ -79,8 +79,9 @@ def inject(fault, script, folder, rng):
     return str(file.relative_to(folder))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("N_FAULTS", 50))))
+@pytest.mark.parametrize(  # the first 15 are each fault on each layout
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed < 15 else pytest.mark.sweep) for seed in range(50)]
+)
 def test_a_fault_ends_in_the_same_weights_or_one_line(seed, unbroken, arguments, tmp_path):
     rng, fault, layout = random.Random(seed), FAULTS[seed % 5], list(LAYOUTS)[seed % 3]
     folder, command = tmp_path / "run0", arguments(*SETTINGS, *LAYOUTS[layout])

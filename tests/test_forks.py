@@ -1,11 +1,10 @@
-"""What a fork replaces: the batches, the reference and the state in a checkpoint. See docs/change-the-loop.md."""
+"""What a fork replaces: the batches, the reference and the update. See docs/change-the-loop.md."""
 
 import copy
 import os
 import re
 import signal
 import statistics
-from fractions import Fraction
 
 import helpers
 import numpy as np
@@ -18,10 +17,10 @@ from my_trainers import MovingReferenceTrainer
 from resuming import FSDP, TP, assert_identical, cut_back
 from torch import nn
 
+import trainers
 from leandpo.batching import Batches, Schedule, n_tokens
 from leandpo.errors import UserError
 from leandpo.examples import Example
-from leandpo.losses import DPO
 from leandpo.packing import by_response
 from trainers import BasicTrainer, TensorParallelTrainer
 
@@ -34,7 +33,7 @@ def example(name):
 
 
 def own(kind):
-    return f"trainer._target_=test_seams.{kind.__name__}"
+    return f"trainer._target_=test_forks.{kind.__name__}"
 
 
 def assert_equals_plain_dpo(run, folder, batches, follow=0.0, adapts_beta=False):
@@ -68,9 +67,6 @@ def assert_equals_plain_dpo(run, folder, batches, follow=0.0, adapts_beta=False)
 
 def shuffled_batches(examples):
     return [[examples[index] for index in indices] for indices in Schedule(15, 30, 7, seed=0)]
-
-
-# ---- The page's examples
 
 
 def test_a_curriculum(run, arguments, tiny, tmp_path, capsys):
@@ -143,9 +139,6 @@ def test_the_command_on_the_page_runs(tiny, tmp_path):
     ]
     done = helpers.command("train.py", [*line[2].split(), *small], cwd=ROOT, env=os.environ | {"PYTHONPATH": line[1]})
     assert done.returncode == 0 and (tmp_path / "run/LATEST").exists(), done.stderr
-
-
-# ---- Batches
 
 
 class Redrawn(Batches):
@@ -273,118 +266,14 @@ def test_responses_are_never_given_to_another_prompt():
     assert arranged[..., 0].T.tolist() == [[1, 0, 0], [2, 3, 4]]
 
 
-# ---- Extra state
-
-
-class Keeping(BasicTrainer):
-    def __init__(self, job):
-        super().__init__(job)
-        self.state = self.fresh()
-
-    def fresh(self):
-        return {"seen": [], "by_size": {}, "mean": np.float32(0), "pair": (torch.zeros(2), None)}
-
+class Skipping(trainers.BasicTrainer):
     def update(self, batch, caught_signals=()):
-        state = self.state
-        state["seen"].append(torch.tensor(batch[0].prompt))
-        state["by_size"][len(batch)] = "text"
-        state["mean"] = np.float64(state["mean"] + 0.5)
-        state["pair"][0].add_(1)
-        return super().update(batch, caught_signals)
-
-    def get_extra_state(self):
-        return self.state
-
-    def set_extra_state(self, state):
-        self.state = state
+        if self.progress.examples != 7:
+            return super().update(batch, caught_signals)
+        self.progress.examples += len(batch)
+        return False
 
 
-def test_state_may_grow_and_nest(run, tmp_path):
-    unbroken = run(*SIX, own(Keeping))
-    resumed = run(*SIX, own(Keeping), cut_back(unbroken, 14, tmp_path / "cut"))
-    first, second = (torch.load(each.folder / "LATEST/resume/extra_state.pt") for each in (unbroken, resumed))
-    assert repr(first) == repr(second) and (first["mean"], len(first["seen"]), first["pair"][0][0]) == (3, 6, 6)
-
-
-class StartingFromNone(BasicTrainer):
-    first = None
-
-    def update(self, batch, caught_signals=()):
-        self.first = self.first or batch[0].prompt
-        return super().update(batch, caught_signals)
-
-    def get_extra_state(self):
-        return self.first
-
-    def set_extra_state(self, state):
-        self.first = state
-
-
-def test_state_may_start_as_none(run, tmp_path):
-    unbroken = run(*SIX, own(StartingFromNone))
-    resumed = run(*SIX, own(StartingFromNone), cut_back(unbroken, 14, tmp_path / "cut"))
-    first, second = (torch.load(each.folder / "LATEST/resume/extra_state.pt") for each in (unbroken, resumed))
-    assert first and first == second
-
-
-def test_state_that_cannot_be_saved_never_costs_the_weights(run, monkeypatch, capsys):
-    monkeypatch.setattr(StartingFromNone, "get_extra_state", lambda self: self.first and (lambda: 0))
-    assert run(own(StartingFromNone)).weights() and "a resumed run will refuse" in capsys.readouterr().out
-    monkeypatch.delattr(StartingFromNone, "set_extra_state")
-    with pytest.raises(UserError, match="needs set_extra_state"):
-        run(own(StartingFromNone))
-
-
-class Disagreeing(Keeping):
-    def fresh(self):
-        return super().fresh() | {"rank": torch.tensor(dist.get_rank())}
-
-    def set_extra_state(self, state):
-        print(f"worker {dist.get_rank()} got the state of {state['rank']}\n", end="")
-        super().set_extra_state(state)
-
-
-def test_workers_whose_states_differ_each_get_their_own_back(run, tmp_path):
-    settings = ["eval_every=7", own(Disagreeing)]
-    unbroken = run(*settings, "n_workers=2")
-    cut = cut_back(unbroken, 7, tmp_path / "cut")
-    with pytest.raises(UserError, match="each of the 2 workers"):
-        run(*settings, cut)
-    resumed = run(*settings, cut, "n_workers=2")
-    assert_same_run(resumed, unbroken, {})
-    assert all(f"worker {rank} got the state of {rank}" in resumed.printed_by_workers() for rank in (0, 1))
-
-
-class KeepingAnObject(Keeping):
-    def fresh(self):
-        return super().fresh() | {"object": Fraction(1, 3)}
-
-
-def test_state_that_would_not_come_back_is_named_when_it_is_saved(run, tmp_path):
-    unbroken = run("eval_every=7", own(KeepingAnObject), "n_workers=2")
-    assert "will refuse the fractions.Fraction" in unbroken.printed_by_workers()
-    cut = cut_back(unbroken, 7, tmp_path / "cut")
-    with pytest.raises(UserError, match="add_safe_globals"):
-        run("eval_every=7", own(KeepingAnObject), cut)
-    with torch.serialization.safe_globals([Fraction]):
-        assert_same_run(run("eval_every=7", own(KeepingAnObject), cut), unbroken, {})
-
-
-# ---- What a loss needs
-
-
-@pytest.mark.parametrize("name, value, message", [("data", "lists", "one of pairs"), ("columns", "weight", "a tuple")])
-def test_a_need_that_cannot_be_met_is_refused(name, value, message, run, monkeypatch, no_weights):
-    monkeypatch.setattr(DPO, name, value)
-    no_weights()
-    with pytest.raises(UserError, match=message):
-        run()
-
-
-@pytest.mark.parametrize(
-    "target, message", [("nowhere.Trainer", "on PYTHONPATH"), ("trainers.FSDPTrainer", "trainer=FSDP")]
-)
-def test_a_trainer_that_cannot_be_used_is_named(target, message, run, no_weights):
-    no_weights()
-    with pytest.raises(UserError, match=message):
-        run(f"trainer._target_={target}")
+def test_a_fork_that_skips_a_step_still_finishes(run):
+    skipped = run("trainer._target_=test_forks.Skipping")
+    assert skipped.series("counters/examples") == [0, 7, 15, 15] and skipped.weights()

@@ -1,72 +1,62 @@
-"""What a run shows: its opening, the warm-up, the table, progress and utilisation; and the scripts' help."""
+"""What a run shows and logs: its opening, the table, progress, and wandb."""
 
 import io
 import re
 import sys
+from types import SimpleNamespace
 
 import datasets
 import helpers
 import pytest
 import torch
-from helpers import ROOT, compose
-from scripts import Script
-from transformers import TrainingArguments, get_scheduler
+from helpers import compose
+from resuming import SIX, cut_back
 
-import trainers
 from leandpo import progress
 from leandpo.batching import Schedule, n_tokens
 from leandpo.data.splits import DataSource, from_hub
-from leandpo.errors import UserError
 from leandpo.model import flops
-from leandpo.optimizers import count_warmup, learning_rate
 from leandpo.runtime import console, metrics
-from leandpo.runtime.checks import check_config
 from leandpo.runtime.metrics import ROWS_PER_HEADER, Table
 
-# ---- The warm-up
+
+def test_wandb_continues_the_same_run(run, tmp_path):
+    unbroken = run(*SIX, "wandb.enabled=true")
+    resumed = run(*SIX, "wandb.enabled=true", cut_back(unbroken, 14, tmp_path / "cut"))
+    parts = [path.name for path in resumed.folder.glob("wandb/offline-run-*")]
+    assert len(parts) == 2 and len({name.rpartition("-")[2] for name in parts}) == 1
 
 
-@pytest.mark.parametrize("schedule", ["linear", "cosine"])
-def test_a_ratio_gives_transformers_warm_up_and_its_rates_after_that(schedule):
-    for ratio, n_updates in [(0.1, 478), (0.1, 470), (0.07, 100), (0.03, 5), (0, 9)]:
-        config = compose([f"warmup_steps={ratio}", f"lr_schedule={schedule}", "lr=1"])
-        n_warmup = TrainingArguments.get_warmup_steps(type("Arguments", (), {"warmup_steps": ratio}), n_updates)
-        optimizer = torch.optim.SGD([torch.ones(1)], lr=1)
-        (factor,) = get_scheduler(schedule, optimizer, n_warmup, n_updates).lr_lambdas
-        assert count_warmup(config, n_updates) == n_warmup
-        rates = [learning_rate(config, update, n_updates) for update in range(n_updates)]
-        assert rates[n_warmup:] == pytest.approx(list(map(factor, range(n_warmup, n_updates))))
-        assert rates[:n_warmup] == pytest.approx([(k + 1) / (n_warmup + 1) for k in range(n_warmup)])
+class StandInForWandb:
+    url = "https://wandb.example/run"
+
+    def __init__(self, **options):
+        self.options, self.axes, self.logged = options, [], []
+
+    def define_metric(self, name, step_metric):
+        self.axes.append((name, step_metric))
+
+    def log(self, record):  # with no step of wandb's own, which could not go back after a crash
+        self.logged.append(record)
+
+    def finish(self): ...
 
 
-@pytest.mark.parametrize("steps", ["1.5", "-0.1", "half", "true"])
-def test_a_warm_up_is_a_count_or_a_share(steps):
-    with pytest.raises(UserError, match="warmup_steps"):
-        check_config(compose([f"warmup_steps={steps}"]))
+@pytest.mark.parametrize("is_logged_in, samples", [(True, False), (True, True), (False, False)])
+def test_wandb_gets_numbers_and_text_only_if_asked(is_logged_in, samples, run, monkeypatch, capsys):
+    import wandb
 
-
-def test_the_default_warm_up_fits_the_run_and_a_given_one_is_obeyed():
-    lengths = (1, 25, 1499, 10**5)
-    assert [count_warmup(compose([]), n_updates) for n_updates in lengths] == [0, 2, 149, 150]
-    for steps in (0, 1, 150):
-        config = compose(["experiment=zephyr_dpo", f"warmup_steps={steps}"])
-        assert {count_warmup(config, n_updates) for n_updates in lengths} == {steps}
-
-
-class StepsTwice(trainers.BasicTrainer):
-    def update(self, batch, caught_signals=()):
-        return super().update(batch, caught_signals) or super().update(batch, caught_signals)
-
-
-@pytest.mark.parametrize("schedule", ["linear", "cosine"])
-def test_a_schedule_is_never_followed_past_its_end(schedule, run, tmp_path):
-    with pytest.raises(UserError, match="ends after 3 updates"):
-        run(f"lr_schedule={schedule}", "trainer._target_=test_terminal.StepsTwice")
-    rates = helpers.Run(tmp_path / "run0").series("lr")
-    assert len(rates) == 3 and rates == sorted(rates, reverse=True) and rates[-1] > 0
-
-
-# ---- A whole run
+    runs = []
+    monkeypatch.setattr(wandb, "setup", lambda: SimpleNamespace(settings=SimpleNamespace(mode="online")))
+    monkeypatch.setattr(wandb, "login", lambda **_: is_logged_in)
+    monkeypatch.setattr(wandb, "init", lambda **options: runs.append(StandInForWandb(**options)) or runs[0])
+    done = run("wandb.enabled=true", "sample_during_eval=true", "n_examples=7", *["wandb.samples=true"] * samples)
+    (sent,), printed = runs, capsys.readouterr().out
+    texts = {name for record in sent.logged for name, value in record.items() if not isinstance(value, int | float)}
+    assert texts == ({"policy_samples", "reference_samples"} if samples else set()) and done.read("samples.jsonl")
+    assert sent.axes == [("*", "counters/examples")] and all("counters/examples" in each for each in sent.logged)
+    assert sent.options["resume"] == "allow" and sent.options["settings"].console == "off"
+    assert (f"go to {sent.url}" if is_logged_in else f"`wandb sync {done.folder}/wandb`") in printed
 
 
 def cells(header, row):
@@ -116,9 +106,6 @@ def test_a_reward_model_counts_no_head_that_it_does_not_run(is_tied, run, argume
     assert record["tflops_per_second"] * 1e12 == pytest.approx(3 * forward * record["examples_per_second"] / 15)
 
 
-# ---- The table
-
-
 @pytest.mark.parametrize("value", [0, 3e-9, -4e-4, 0.5, -99.9999, 1234.567, -98765.4, 3.2e7, -1e30])
 def test_a_value_of_any_size_keeps_to_its_column_and_its_sign(value):
     names = {"loss": "loss/train", "margin": "rewards_train/margins", "chosen logp": "logps_train/chosen"}
@@ -139,9 +126,6 @@ def test_the_header_comes_again_and_follows_the_metrics(monkeypatch):
     monkeypatch.setattr(metrics, "SHOWN", ("shortfall",))
     header, row = table.lines(record | {"shortfall/train": 0.125}).splitlines()
     assert cells(header, row)["shortfall"] == "0.125"
-
-
-# ---- Progress
 
 
 class Terminal(io.StringIO):
@@ -166,6 +150,7 @@ def test_a_long_task_shows_life_in_a_log_and_a_short_one_nothing(monkeypatch, ca
 def test_a_terminal_gets_bars_and_the_runs_own_log_none(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "stdout", terminal := Terminal())
     with console.guarded():
+        console.start_run()
         console.copy_to(tmp_path)
         with progress.progress_of("Outer", "row", total=1), progress.progress_of("Inner", "row", total=1):
             progress.tqdm.write("A \x1b[1;34mrow\x1b[0m")
@@ -188,11 +173,11 @@ def test_the_datasets_library_draws_no_bar_into_a_log(pairs, tmp_path, monkeypat
     assert "\r" not in "".join(capsys.readouterr())
 
 
-# ---- Help
-
-
-@pytest.mark.parametrize("script", sorted(path.name for path in ROOT.glob("*.py") if "__main__" in path.read_text()))
-def test_help_has_an_example(script):
-    done = Script(["--help"], script).wait()
-    assert done.status == 0 and f"\n    python {script} " in done.out
-    assert script != "train.py" or all(word in done.out for word in ["zephyr_dpo", "FSDPTrainer", "warmup_steps"])
+@pytest.mark.parametrize("layout", [["eval_batch_size=2"], ["n_workers=2", "trainer=FSDPTrainer"]], ids=str)
+def test_each_held_out_examples_loss_is_kept_once_also_after_a_resume(layout, run, tmp_path):
+    unbroken = run("eval_every=14", *layout)
+    resumed = run("eval_every=14", *layout, cut_back(unbroken, 14, tmp_path / "cut"))
+    records = resumed.read("by_example.jsonl")
+    assert records == unbroken.read("by_example.jsonl") == list(metrics.read_by_example(resumed.folder).values())
+    assert [sum(each["loss"]) / 5 for each in records] == pytest.approx(unbroken.series("loss/eval"))
+    assert [len(set(each["counters/example"])) for each in records] == [5, 5, 5]

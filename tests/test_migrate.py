@@ -1,7 +1,4 @@
-"""The two promises: what a release stored still opens, and a program written against it still works.
-
-tests/released/ holds what each release wrote and offered. Mend a failure here in the code, never in that record.
-"""
+"""What a release stored still opens. Mend a failure here in the code, never in tests/released/."""
 
 import json
 import re
@@ -11,17 +8,51 @@ from pathlib import Path
 
 import helpers
 import pytest
-from helpers import ROOT, Run, assert_same_run, weights_in
+from evaluating import evaluate
+from helpers import Run, assert_same_run, weights_in
+from omegaconf import OmegaConf
 from resuming import assert_identical, cut_back
 from scripts import Script
-from stored_runs import RECORD, RELEASE, unpacked
+from stored_runs import RECORD, RELEASE, swap_five_rows, unpacked
 
 import eval as eval_script
-import trainers
 from leandpo import code_identity, devices
 from leandpo.errors import UserError
-from leandpo.runtime import reference_cache, settings
+from leandpo.runtime import reference_cache
 from repeat import prepare_repeat
+
+
+def repeat(folder, new_folder, *overrides):
+    (_, _, *given), _ = prepare_repeat(Path(folder), new_folder, list(overrides), its_code=False)
+    return Script(given, cwd=Path.cwd()).wait()
+
+
+def test_a_released_run_is_repeated_on_its_own_tokens_or_not_at_all(stored):
+    assert "leandpo was upgraded" in repeat("lora", stored / "again").out
+    helpers.assert_same_run(Run(stored / "again"), Run(stored / "unbroken/lora"), {}, tolerance=1e-4)
+    swap_five_rows(stored / "data")
+    assert "keeps its old tokens" in repeat("lora", stored / "cached").out
+    assert_identical(Run(stored / "cached"), Run(stored / "again"))
+    for cache in list(stored.rglob("tokens")):
+        shutil.rmtree(cache)
+    assert "the data has other tokens than when" in repeat("lora", stored / "other", "seed=1").error()
+    with pytest.raises(UserError, match="not an empty folder"):
+        repeat("lora", stored / "data")
+
+
+def test_a_released_run_that_is_resumed_gains_the_new_records(stored):
+    before = OmegaConf.load("lora/config.yaml").run_info
+    helpers.run([*RECORD["runs"]["lora"], "local_run_dir=lora"])
+    after = OmegaConf.load("lora/config.yaml").run_info
+    assert all(after[key] == before[key] for key in before) and after.format_version == 3
+    assert [(each["from"], "loss" in each) for each in after.code] == [(0, False), (14, True)]
+    shutil.rmtree("data")
+    assert [row["examples"] for row in evaluate(Path("lora"))] == [14, 29, 30]
+    Path("lora/config.yaml").write_text(
+        Path("lora/config.yaml").read_text().replace("format_version: 3", "format_version: 9")
+    )
+    with pytest.raises(UserError, match="format 9: upgrade"):
+        evaluate(Path("lora"))
 
 
 @pytest.mark.parametrize("name, layout", [("full", []), ("full", ["n_workers=1"]), ("lora", [])], ids=str)
@@ -45,52 +76,6 @@ def test_a_stored_bfloat16_reference_cache_hits_unless_its_keys_were_rounded(arg
     (loss,) = helpers.run(arguments).series("loss/eval")
     assert ": 0 examples computed" in capsys.readouterr().out and loss == pytest.approx(0.6931, abs=5e-3)
 
-
-@pytest.mark.parametrize(
-    "key, other",
-    [("weight_decay", 0.1), ("model.policy_dtype", "bf"), ("loss.label_smoothing", 0.1), ("adapter.dropout", 0.1)],
-)
-def test_a_key_that_is_newer_than_a_run_counts_at_its_default(key, other):
-    common = ["loss=dpo", "adapter=qlora"]
-    saved = helpers.compose([*common, f"~{key}", "~sources.shp"])
-    settings.check_same_numbers(saved, helpers.compose([*common, "+sources.unused.path=x", "sources.se.holdout=0.5"]))
-    with pytest.raises(UserError, match=rf"{key} \(.* there, {other} here\)"):
-        settings.check_same_numbers(saved, helpers.compose([*common, f"{key}={other}"]))
-
-
-@pytest.mark.parametrize("datasets", ["[hh]", "hh", "[Anthropic/hh-rlhf]"])
-@pytest.mark.parametrize("change", ["+sources.hh.holdout=0.5", "+optimizer_kwargs.momentum=0.9"])
-def test_a_key_that_a_run_did_not_set_still_counts(datasets, change):
-    with pytest.raises(UserError, match=change[1:].partition("=")[0]):
-        settings.check_same_numbers(*(helpers.compose([f"datasets={datasets}", *more]) for more in ([], [change])))
-
-
-def test_a_fork_can_add_keys_under_a_half_finished_run(run, tmp_path, monkeypatch):
-    unbroken = run("eval_every=7")
-    folder = shutil.copytree(ROOT / "config", tmp_path / "fork" / "config")
-    (folder / "config.yaml").write_text((folder / "config.yaml").read_text() + "\nema: {decay: 0.0}\n")
-    monkeypatch.setattr(settings, "CONFIG_FOLDER", folder)
-    monkeypatch.setattr(helpers, "ROOT", folder.parent)
-    cut = cut_back(unbroken, 7, tmp_path / "cut")
-    with pytest.raises(UserError, match="ema.decay"):
-        run("eval_every=7", cut, "ema.decay=0.9")
-    assert_identical(run("eval_every=7", cut), unbroken)
-
-
-class Skipping(trainers.BasicTrainer):
-    def update(self, batch, caught_signals=()):
-        if self.progress.examples != 7:
-            return super().update(batch, caught_signals)
-        self.progress.examples += len(batch)
-        return False
-
-
-def test_a_fork_that_skips_a_step_still_finishes(run):
-    skipped = run("trainer._target_=test_released.Skipping")
-    assert skipped.series("counters/examples") == [0, 7, 15, 15] and skipped.weights()
-
-
-# ---- 6dd3ac1's run whose tokens are corrected today
 
 CHAT_RUN = ["model.name_or_path=model", "datasets=[chats.jsonl]", "local_dirs=[cache]", "loss=dpo", "max_length=64"]
 CHAT_RUN += ["batch_size=4", "eval_every=8", "n_eval_examples=2", "optimizer=SGD", "lr=0.02", "warmup_steps=0"]
@@ -140,8 +125,6 @@ def test_a_run_of_todays_rules_never_falls_back_to_old_tokens(chat_run):
     with pytest.raises(UserError, match="the data changed since"):
         helpers.run(arguments)
 
-
-# ---- 6be426d
 
 SECOND = json.loads((RELEASE.parent / "6be426d.json").read_text())
 
