@@ -89,12 +89,11 @@ def declared_keys(config_name: str = "config") -> dict[str, Any]:
 
 def defaults_for(config: DictConfig) -> dict[str, Any]:
     """A key that is newer than a stored run counts at its default: give a new key the default that changes nothing."""
-    has_adapter = OmegaConf.select(config, "adapter.name", default="none") != "none"
-    groups = {"adapter": _keys_in(CONFIG_FOLDER / f"adapter/{'lora' if has_adapter else 'none'}.yaml")}
-    file = CONFIG_FOLDER / f"loss/{OmegaConf.select(config, 'loss.name')}.yaml"
+    defaults, file = _keys_in(CONFIG_FOLDER / "config.yaml"), CONFIG_FOLDER / f"loss/{config.loss.get('name')}.yaml"
     if file.exists() and _keys_in(file).get("_target_") == config.loss.get("_target_"):  # a fork's may lie elsewhere
-        groups["loss"] = _keys_in(file)
-    return _keys_in(CONFIG_FOLDER / "config.yaml") | groups
+        defaults = defaults | {"loss": _keys_in(file)}
+    adapter = "none" if OmegaConf.select(config, "adapter.name", default="none") == "none" else "lora"
+    return defaults | {"adapter": _keys_in(CONFIG_FOLDER / f"adapter/{adapter}.yaml")}
 
 
 def check_values(config: DictConfig) -> None:

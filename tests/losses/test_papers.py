@@ -12,8 +12,9 @@ import helpers
 import pytest
 import torch
 from helpers import ROOT, WORDS, plain_logps, plain_model, relative_error, tiny_tokenizer, weights_in
-from leandpo.random_columns import with_random_columns
 from torch.nn.functional import gelu
+
+from leandpo.batching import with_random_columns
 
 EXAMPLES = f"hydra.searchpath=[file://{ROOT / 'examples'}]"  # what --config-dir does
 N_PAIRS, BATCH_SIZE, LR, LOSS_LR = 10, 5, 0.05, 0.5
