@@ -90,7 +90,7 @@ n_workers: null
 micro_batch_tokens: null
 # The most tokens in a worker's KV cache while it samples. The samples stay the same.
 sampling_tokens: 16384
-# Estimate the run's updates, memory, disk and hours without reading weights, and exit. true: on this machine.
+# Estimate the run's updates, memory, disk and hours without reading weights, and exit. true: on this machine's GPUs.
 # Or a GPU, such as h100, a100-80gb, a100-40gb or rtx4090: on n_workers of those.
 dry_run: false
 # Before a run in bfloat16, compare one small batch's gradient with float32's, and refuse the run if they differ.

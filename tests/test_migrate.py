@@ -185,3 +185,11 @@ def test_a_loss_that_was_edited_since_an_earlier_release_is_refused(run, tmp_pat
     with pytest.raises(UserError, match="the code of the loss changed"):
         trained("rate = 2", cut)
     assert trained("rate = 1\nclass Other(Mine): ...", cut).weights()
+
+
+def test_a_run_with_no_record_of_its_prompts_is_checked_by_its_old_tokens_or_refused(chat_run):
+    assert evaluate(Path("run"), "last_only=true")[0]["n_prompts"]
+    shutil.rmtree("cache")
+    for options in ([], ["datasets=[chats.jsonl]"]):
+        with pytest.raises(UserError, match="nothing tells what it trained on"):
+            evaluate(Path("run"), *options)

@@ -221,3 +221,9 @@ def test_the_latex_compiles_fits_the_page_and_keeps_labels_as_text(preamble, swe
     text = subprocess.check_output(["pdftotext", "-layout", "paper.pdf", "-"], cwd=tmp_path, text=True).replace(" ", "")
     assert all(each.replace(" ", "") in text for each in [*labels[:2], "−1.0", "Table 3"])
     assert b"Overfull" not in log or "graphicx" not in preamble
+
+
+@pytest.mark.parametrize("write, shown", [(tables.markdown, r"\\x1b"), (tables.latex, r"\textbackslash{}x1b")])
+def test_a_table_escapes_the_control_characters_in_its_labels_and_caption(write, shown):
+    text = write([["Run", "Seeds"], ["dpo\x1b[2j\x07\u202e", "1"]], "by \x1b[2j")
+    assert text.count(shown) == 2 and text.replace("\n", "").isprintable()

@@ -18,6 +18,8 @@ from stored_runs import LORA, RECORD, merged, n_computed, table_of
 import trainers
 from leandpo import checksums
 from leandpo.errors import UserError
+from leandpo.evaluation.runs import read_lines
+from leandpo.files import read_json
 
 DAMAGE = {"zeroed": zero, "truncated": truncate, "emptied": partial(truncate, share=0), "deleted": Path.unlink}
 
@@ -193,3 +195,10 @@ def test_every_file_follows_the_umask(umask, run, tmp_path):
     modes = {path: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")}
     assert not {path for path, mode in modes.items() if mode != (0o777 if path.is_dir() else 0o666) & ~umask}
     assert len(modes) > 60 and Run(folder).weights()
+
+
+@pytest.mark.parametrize("reader", [read_json, read_lines])
+def test_a_runs_own_json_may_be_damaged_by_nesting(reader, tmp_path):
+    (file := tmp_path / "eval.jsonl").write_text("[" * 2000 + "]" * 2000)
+    with pytest.raises(UserError, match="not valid JSON"):
+        reader(file)
