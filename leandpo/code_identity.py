@@ -17,7 +17,7 @@ FORWARD_PASS = [PACKAGE / f"{name}.py" for name in ("logprobs", "packing", "atte
 SAMPLER = [PACKAGE / f"{name}.py" for name in ("sampling", "kv_cache")]
 LOOP = [ROOT / "trainers.py", *(PACKAGE / f"{name}.py" for name in ("batching", "optimizers", "reference"))]
 # Of the forward pass and of the sampler. Put in new ones after a change that moves no number beyond rounding.
-RELEASED = ("442912e278238822", "d634ed360434c1f7")
+RELEASED = ("442912e278238822", "dcd31df91dcd24a3")
 # A run resumes only under the code that began it. Raise this after a refactoring, which then counts as no edit.
 RELEASE = "4"
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")

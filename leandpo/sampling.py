@@ -3,6 +3,7 @@
 Each token is found from one given number in [0, 1), so a sample does not depend on what else is drawn, or where.
 """
 
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +32,11 @@ from leandpo.progress import progress_of
 SAMPLING_TOKENS = 16384  # as in the configs
 SAMPLE_TOKENS = 512
 SHARED_AT_LEAST = 8  # samples in a row of the cache, if they fit
+# Under generate(), left padding or the cache moves these models' logits, as `make sweep-models` shows.
+GENERATE_IS_WRONG = re.compile(
+    "m?bart|plbart|(bigbird_)?pegasus|blenderbot(-small)?|marian|mvp|trocr|git|kosmos-2.5|recurrent_gemma|rwkv"
+    "|xlstm|(xlm-)?roberta.*|camembert|data2vec-text|xmod"
+)
 Prompts = Sequence[list[int]]
 
 
@@ -113,6 +119,8 @@ class Sampler:
                 # Autocast keeps its copies of the weights until the outermost context ends, which is the scorer's.
                 with torch.autocast(draws.device.type, enabled=False):
                     samples = self._decode(distinct, list(map(len, rows)), own_draws, rooms[indices])
+            elif GENERATE_IS_WRONG.fullmatch(self.model.config.model_type):
+                samples = list(map(self._without_a_cache, distinct, own_draws, rooms[indices]))
             else:
                 samples = self._generate(distinct, own_draws, rooms[indices])
             drawn.update(zip(indices, samples, strict=True))
@@ -188,6 +196,18 @@ class Sampler:
             end = next((position + 1 for position, token in enumerate(tokens[:room]) if token in self.stops), room)
             continuations.append(Continuation(tokens[:end], sum(of_tokens[:end])))
         return continuations
+
+    def _without_a_cache(self, prompt: list[int], draws: Tensor, room: int) -> Continuation:
+        """A pass over the whole text for each token: slow, but the very pass that scores it."""
+        tokens, total = list[int](), 0.0
+        while len(tokens) < room and not (tokens and tokens[-1] in self.stops):
+            row = padded_rows([Example(prompt + tokens, [[0]])], draws.device)
+            self.pace.anyone_needs_a_pass(True)
+            token, logp = self._next_tokens(self.forward(row.inputs, row.predictors)[:], draws[len(tokens), None])
+            tokens.append(int(token))
+            total += float(logp)
+        self.pace.advance(len(draws))
+        return Continuation(tokens, total)
 
 
 def within_budget(prompts: Prompts, n_new: int, max_tokens: int, shares_rows: bool) -> Iterator[list[list[int]]]:

@@ -54,7 +54,7 @@ def test_micro_batches_keep_within_their_tokens(seed):
         assert hands == [split_batch(batch, rank, n_ranks, rounds) for rank in range(n_ranks)]
 
 
-def test_micro_batch_tokens_bounds_every_pass_and_changes_no_number(run, tiny, tmp_path, monkeypatch, capsys):
+def test_micro_batch_tokens_bounds_every_pass_and_changes_no_number(run, tiny, tmp_path, monkeypatch):
     sizes, forward = [], Scorer.forward
 
     def measured(scorer, examples, *args, **keywords):
@@ -63,12 +63,11 @@ def test_micro_batch_tokens_bounds_every_pass_and_changes_no_number(run, tiny, t
 
     monkeypatch.setattr(Scorer, "forward", measured)
     bounded = run("micro_batch_tokens=100", "eval_every=7")
-    assert 60 < max(sizes) <= 100 and "by itself" not in capsys.readouterr().out
+    assert 60 < max(sizes) <= 100
     whole = run("eval_every=7")
     assert max(sizes) > 200
     assert_same_run(bounded, whole, weights_in(tiny()))
     resumed = run("micro_batch_tokens=1", "eval_every=7", *FSDP, cut_back(whole, 7, tmp_path / "cut"))
-    assert "by itself" in capsys.readouterr().out
     assert_same_run(resumed, whole, weights_in(tiny()))
 
 

@@ -10,6 +10,7 @@ from scoring import plain_sample, probed_scorer, unprobed_scorer
 
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.sampling import Pace, within_budget
+from sweeps.tiny_models import save_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +58,14 @@ def test_each_sample_has_the_room_that_its_own_prompt_leaves(architecture, setti
     ]
     assert scorer.sample(tokenizer, prompts, 16, draws=draws) == alone
     assert max(len(prompt + tokens) for prompt, tokens in zip(prompts, alone, strict=True)) == 16
+
+
+@pytest.mark.parametrize("architecture", ["bart", "roberta"])
+def test_a_model_whose_generate_moves_its_positions_still_draws_its_own_samples(architecture, tokenizer, tmp_path):
+    save_tiny_model(architecture, tmp_path)
+    model, (prompts, draws) = helpers.plain_model(tmp_path), some_requests(0)
+    drawn = probed_scorer(tmp_path).draw_samples(tokenizer, prompts, draws)
+    assert [each.tokens for each in drawn] == [plain_sample(model, *x, 1.0) for x in zip(prompts, draws, strict=True)]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
