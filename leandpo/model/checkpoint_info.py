@@ -91,5 +91,7 @@ class AdapterBase:
         info = checkpoint_info(adapter)
         name = info.get("base") or read_json(adapter / ADAPTER_CONFIG)["base_model_name_or_path"]
         now = partial(moved_along, old_run_dir=info.get("run_dir") if moved else None, run_dir=adapter.parent)
-        name, archive = (place and now(place) for place in (name, info.get("base_archive")))
-        return cls(name, archive, info.get("base_fingerprint"), info.get("base_revision"))
+        archive = info.get("base_archive")
+        return cls(
+            name and now(name), archive and now(archive), info.get("base_fingerprint"), info.get("base_revision")
+        )

@@ -90,7 +90,7 @@ def make_job(config: DictConfig, checked: Checked, data: PreparedData, cache_dir
         cache_dir=cache_dir,
         data=data,
         tokenizer=checked.tokenizer,
-        policy=replace(policy, resumed=checkpoint and str(checkpoint)),
+        policy=replace(policy, resumed=str(checkpoint) if checkpoint else None),
         reference=checked.reference,
         frozen=checked.frozen,
         trains_new_tokens=checked.trains_new_tokens,

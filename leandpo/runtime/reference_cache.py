@@ -61,7 +61,8 @@ def folder_for(job: Job, kind: str, source: Source | None, scorer: Scorer, round
     """Stored caches are found by the text of these values, so neither their order nor their types may change."""
     config, adapter = job.config, adapter_identity(job.config, source)
     weights = (config.run_info.fingerprints[kind], len(job.tokenizer), transformers.__version__)
-    identity = [weights, adapter, (Precision.of_reference(config.model), rounds_weights, scorer.device.type)]
+    precision = (Precision.of_reference(config.model), rounds_weights, scorer.device.type)
+    identity: list[object] = [weights, adapter, precision]
     identity += ["tf32"] if scorer.compute_dtype == torch.float32 and devices.uses_tf32(scorer.device) else []
     identity += ["own adapter"] if all(adapter) and source != job.policy else []
     identity += ["exact keys"] if has_exact_keys(scorer.model.config, scorer.compute_dtype) else []

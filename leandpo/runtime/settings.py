@@ -80,7 +80,7 @@ def declared_keys(config_name: str = "config") -> dict[str, Any]:
     """With their defaults. For training, also those of every choice in a group, such as trainer.cp_size."""
     if config_name != "config":
         return flatten(_keys_in(CONFIG_FOLDER / "sampling.yaml") | _keys_in(CONFIG_FOLDER / f"{config_name}.yaml"))
-    keys = {}
+    keys: dict[str, Any] = {}
     for group in ("model", "loss", "trainer", "adapter"):
         for file in sorted(CONFIG_FOLDER.glob(f"{group}/*.yaml")):
             keys |= flatten(_keys_in(file), f"{group}.")
