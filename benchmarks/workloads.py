@@ -20,7 +20,7 @@ BATCH_SIZE = 8
 SMALL_VOCABULARY = 512  # with the default width the head is then 2% of the work, much as at 2.8B
 
 
-def read_examples(dataset: str, model: str, max_length: int, kind: str = "pairs", **source: str) -> Any:
+def read_examples(dataset: str, model: str, max_length: int, kind: Any = "pairs", **source: str) -> Any:
     """The training examples, as train.py would cut them."""
     config = compose(f"model.name_or_path={model}", f"max_length={max_length}", "n_eval_examples=0")
     config.datasets = [dataset]

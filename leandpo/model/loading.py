@@ -83,7 +83,8 @@ def _new_scorer(model: PreTrainedModel, dtype: torch.dtype, config: DictConfig, 
 def _put_on_devices(scorer: Scorer, config: DictConfig, shard: Shard | None, trainable: bool) -> None:
     """No worker's device ever holds more than one block unsharded."""
     # A tower is a unit of its own, which FSDP never has to gather.
-    units: list[Any] = [part for part in other_parts(scorer.model) if isinstance(part, PreTrainedModel)] + scorer.blocks
+    units = [part for part in other_parts(scorer.model) if isinstance(part, PreTrainedModel)] + scorer.blocks
+    unit: Any
     for unit in [*units, scorer]:
         modules = partial(modules_outside, scorer.model, units) if unit is scorer else unit.modules
         move_weights(modules(), scorer.device, from_first_worker=shard is not None)
@@ -139,7 +140,7 @@ def load_model(source: Source, dtype: torch.dtype, n_tokens: int, read_weights: 
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # the default kernel ignores the cap
     if read_weights:
-        model = _read_weights(source, config, options)
+        model: Any = _read_weights(source, config, options)
     else:
         with no_init_weights():
             model = auto_class(config).from_config(config, **options)

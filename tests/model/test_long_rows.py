@@ -94,13 +94,13 @@ def test_three_workers_take_two_key_heads(check_against_plain_training, tiny):
     "settings",
     [
         ["adapter=qlora", "live_reference=true", "activation_checkpointing=true", "activation_offload=true"],
-        ["max_grad_norm=1", "trainer.cpu_offload=true", "gradient_accumulation_steps=2", "compile=true"],
+        ["max_grad_norm=1", "trainer.cpu_offload=true", "gradient_accumulation_steps=2"],
     ],
     ids=str,
 )
 def test_other_settings_follow_one_process(settings, run, tiny):
     start = {} if settings[0].startswith("adapter") else weights_in(tiny())
-    alone = run(FSDP, *(each for each in settings if each != "compile=true"))
+    alone = run(FSDP, *settings)
     assert_same_run(run(*settings, *TWO), alone, start)
 
 

@@ -40,9 +40,8 @@ def one_process(tmp_path_factory, tiny, pairs):
 @pytest.mark.slow
 def test_compiled_blocks_follow_one_process_and_compile_once(one_process, arguments, tiny):
     settings = [f"model.name_or_path={tiny('gpt_neox')}", "max_grad_norm=1", "compile=true", "sample_during_eval=true"]
-    compiled = helpers.Run(
-        helpers.run_with(arguments(*settings, *LAYOUTS["fsdp-2-offloaded"]), train_without_recompiling)
-    )
+    layout = [*LAYOUTS["fsdp-2-offloaded"], "trainer.cp_size=2"]
+    compiled = helpers.Run(helpers.run_with(arguments(*settings, *layout), train_without_recompiling))
     assert_same_run(compiled, one_process, weights_in(tiny("gpt_neox")))
 
 
