@@ -35,6 +35,7 @@ from leandpo.model.loading import load_scorer
 from leandpo.model.precision import Precision, check_dtypes, has_exact_keys
 from leandpo.model.weights import Source, check_base, find_weights, policy_source, tokenizer_for
 from leandpo.packing import by_example
+from leandpo.sampling import GENERATE_IS_WRONG
 
 EDITS = code_identity.edits()  # of the code that makes samples and KLs
 LEAST = {"n_prompts": 1, "n_test_prompts": 0, "n_samples": 2, "max_new_tokens": 1, "batch_size": 1, "seed": 0}
@@ -88,6 +89,7 @@ class Policy:
         stops, seed = stop_token_ids(self.tokenizer), options.seed
         items = [(each.room, draw, each.prompt.id, each.tokens) for each in questions for draw in draws]
         setting = [self.identity, stops, float(temperature)]
+        setting += ["without a cache"] if GENERATE_IS_WRONG.fullmatch(self.source.config().model_type) else []
         causes = [[[*setting, room, seed, draw, *EDITS], prompt] for room, draw, *prompt in items]
         generate = partial(_generate, seed=seed, temperature=temperature, max_tokens=options.sampling_tokens)
         drawn = memo.get("Sampling", causes, items, generate, options.batch_size, {"policy": self})

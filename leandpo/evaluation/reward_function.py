@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -37,7 +37,7 @@ class RewardFunction:
         except (Exception, SystemExit) as error:
             source = f"importing {path} from the working directory or PYTHONPATH"
             raise UserError(f"reward_function={name}: {source} raised {_described(error, path)}") from None
-        self.function: Callable[..., Any] = getattr(self.module, own_name, NotImplemented)
+        self.function: Any = getattr(self.module, own_name, None)
         hint = did_you_mean(own_name, vars(self.module))
         refuse_if(not callable(self.function), f"reward_function: {self.module} has no function {own_name}.{hint}")
         try:
