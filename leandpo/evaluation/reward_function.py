@@ -39,7 +39,8 @@ class RewardFunction:
             raise UserError(f"reward_function={name}: {source} raised {_described(error, path)}") from None
         self.function: Any = getattr(self.module, own_name, None)
         hint = did_you_mean(own_name, vars(self.module))
-        refuse_if(not callable(self.function), f"reward_function: {self.module} has no function {own_name}.{hint}")
+        if not callable(self.function):
+            raise UserError(f"reward_function={name}: {path} has no function {own_name}.{hint}")
         try:
             inspect.signature(self.function).bind("prompt", "responses", "row")
         except TypeError:
