@@ -9,11 +9,10 @@ import hashlib
 import json
 import time
 import uuid
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
@@ -45,8 +44,8 @@ EXACT, ROUNDED = 2e-4, 1e-2  # in float32; with TF32 or half precision
 # Now, as it was imported: the files may be edited later.
 FORWARD_PASS = "".join(code_identity.edits([code_identity.FORWARD_PASS])) or "released"
 SCHEMA = pa.schema({"key": pa.binary(KEY_BYTES), "logps": pa.list_(pa.float32())})
-# A global batch, and whether it is for training, to each example's values. All workers have to call it.
-Score = Callable[[list[Example], bool], list[np.ndarray]]
+Batch = tuple[list[Example], bool]  # a global batch, and whether it is for training
+Score = Callable[[list[Example], bool], list[np.ndarray]]  # to each example's values. All workers have to call it
 
 
 def example_key(example: Example) -> bytes:
@@ -114,13 +113,13 @@ def fill(
     if type(batches) is Batches:  # its first epoch has every example
         schedule = replace(schedule, n_examples=min(schedule.n_examples, schedule.epoch_size))
 
-    def in_order() -> Iterator[tuple[list[Example], bool]]:
+    def in_order() -> Iterator[Batch]:
         yield from ((batch, False) for batch in held_out)
         yield from ((batch, True) for batch in islice(batches.starting_at(0), len(schedule)))
 
     # One view for all workers, while other runs may be writing. Over NFS a look would also hide files to come.
     files = gather(_whole_files(folder) if is_main else [])[0]
-    files = files and _proven(files, (example for batch, _ in in_order() for example in batch), score, rounding)
+    files = files and _proven(files, in_order(), score, rounding)
     cache, computed, written_at = ReferenceCache(files), set[bytes](), time.monotonic()
     unwritten: dict[bytes, np.ndarray] = {}
     total = sum(map(len, held_out)) + schedule.n_examples
@@ -154,23 +153,23 @@ def _whole_files(folder: Path) -> list[Path]:
     return files
 
 
-def _proven(files: list[Path], examples: Iterable[Example], score: Score, rounding: float) -> list[Path]:
-    """Those in which the longest prompt and the longest response that the run uses come out the same today."""
-    cache = ReferenceCache(files)
-    longest: dict[int, list[tuple[int, int, Example | None]]] = defaultdict(lambda: [(0, 0, None)] * 2)
-    for example in examples:
-        for row in cache.rows_of(example):
-            records = longest[cache.file_of_row[row]]
-            for place, length in enumerate([len(example.prompt), max(map(len, example.responses))]):
-                records[place] = (length, row, example) if length > records[place][0] else records[place]
-    proven = []
-    for number, records in sorted(longest.items()):
-        sample = {row: example for _, row, example in records if example}
-        now = np.concatenate([values for example in sample.values() for values in score([example], False)])
-        stored = cache.read_rows(sample)
-        if stored.shape == now.shape and np.linalg.norm(stored - now) <= rounding * np.linalg.norm(now):
-            proven.append(files[number])
-    return proven
+def _proven(files: list[Path], batches: Iterable[Batch], score: Score, rounding: float) -> list[Path]:
+    """Those whose values come out the same today, in the batches with their longest prompt and longest response."""
+    cache, records = ReferenceCache(files), dict[tuple[int, str], tuple[int, Batch]]()
+    for batch in batches:
+        for example in batch[0]:
+            lengths = {"prompt": len(example.prompt), "response": max(map(len, example.responses))}
+            for key in product(cache.file_of_row[cache.rows_of(example)].tolist(), lengths):
+                if key not in records or lengths[key[1]] > records[key][0]:
+                    records[key] = lengths[key[1]], batch
+    agrees: dict[int, bool] = {}
+    for (number, _), (_, (examples, train)) in sorted(records.items()):
+        fresh = zip(map(cache.rows_of, examples), score(examples, train), strict=True)
+        own = {row: values for rows, values in fresh for row in rows if cache.file_of_row[row] == number}
+        stored, now = cache.read_rows(own), np.concatenate(list(own.values()))
+        is_close = stored.shape == now.shape and np.linalg.norm(stored - now) <= rounding * np.linalg.norm(now)
+        agrees[number] = agrees.get(number, True) and bool(is_close)
+    return [files[number] for number in agrees if agrees[number]]
 
 
 def _write(folder: Path, entries: dict[bytes, np.ndarray]) -> Path:

@@ -132,7 +132,7 @@ def check_added_keys(config: DictConfig, config_name: str, own_code: str = "") -
         ours = [each for each, others in OTHER_NAMES.items() if name.lower().replace("-", "_") in others.split()]
         hint = f" Did you mean {ours[0]}?" if ours and config_name == "config" else did_you_mean(key, known)
         if hint and not (own_code and key.startswith("trainer.")):
-            raise UserError(f"nothing reads the key {key}.{hint} For a key of your own, choose another name")
+            raise UserError(f"nothing reads the key {key}.{hint} A key of your own goes in config/config.yaml")
         print(f"WARNING: nothing reads the key {key}, unless your own code does.")
 
 
