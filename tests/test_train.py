@@ -102,7 +102,7 @@ def test_a_mistake_is_one_line_on_standard_error(mistake, hint, tmp_path):
 @pytest.mark.slow
 def test_the_gpu_benchmark_runs_on_a_cpu(capsys):
     gpu.main(["--layers=1", "--width=80", "--updates=2", "--batch-size=1", "model.fsdp_policy_mp=null"])
-    expected = r"Losses: 0\.6931 .*Utilisation.*\d%.*One epoch.*paper's method takes.*up to (.e-0[5-9]|0e)"
+    expected = r"Losses: 0\.6931 .*TFLOP/s.*One epoch.*paper's method takes.*up to (.e-0[5-9]|0e)"
     assert re.search(expected, capsys.readouterr().out, re.DOTALL)
 
 

@@ -20,7 +20,6 @@ from leandpo.data.prepared import PreparedData
 from leandpo.errors import UserError
 from leandpo.files import CONFIG_FOLDER
 from leandpo.model.adapters import is_quantized
-from leandpo.model.precision import Precision
 from leandpo.optimizers import NEED_WHOLE_WEIGHTS
 from leandpo.planning.memory import Lengths, Memory, Parts, Row, Shape, fullest
 from leandpo.runtime import disk
@@ -29,16 +28,17 @@ from leandpo.runtime.folders import make_folder
 from leandpo.runtime.launch import count_workers
 from leandpo.sampling import SAMPLING_TOKENS, sample_length
 
-# The makers' figures: GiB of memory, and dense TFLOP/s in bfloat16, TF32 and float32.
+# The makers' figures: GiB of memory, and dense TFLOP/s in bfloat16, TF32 and float32. Last comes the GB/s that
+# collectives are assumed to reach, over NVLink or PCIe.
 CARDS = {
-    "a100-40gb": (40, 312, 156, 19.5),
-    "a100-80gb": (80, 312, 156, 19.5),
-    "h100": (79.6, 989, 494, 67),
-    "h200": (140, 989, 494, 67),
-    "l40s": (45, 362, 183, 92),
-    "a10": (22.5, 125, 62, 31),
-    "rtx4090": (24, 165, 83, 83),
-    "rtx3090": (24, 71, 36, 36),
+    "a100-40gb": (40, 312, 156, 19.5, 200),
+    "a100-80gb": (80, 312, 156, 19.5, 200),
+    "h100": (79.6, 989, 494, 67, 350),
+    "h200": (140, 989, 494, 67, 350),
+    "l40s": (45, 362, 183, 92, 15),
+    "a10": (22.5, 125, 62, 31, 15),
+    "rtx4090": (24, 165, 83, 83, 15),
+    "rtx3090": (24, 71, 36, 36, 15),
 }
 HOST_MEMORY = 256e9  # per named card: as much as large servers have
 MARGIN_SHARE, MARGIN_BYTES = 0.10, 2e9  # for fragmentation, and the buffers of CUDA and NCCL
@@ -67,17 +67,16 @@ def count_planned_workers(config: DictConfig) -> int:
     return count_workers(config) if config.dry_run is True else config.n_workers or 1
 
 
-def find_card(config: DictConfig, n_workers: int) -> tuple[str, float, float, float]:
-    """Its name, its bytes, its FLOPs a second in the run's precision, and the host's bytes for all to offload to."""
-    column = 1 if Precision.of_policy(config.model).compute != torch.float32 else 2 if config.model.tf32 else 3
+def find_card(config: DictConfig, n_workers: int) -> tuple[str, float, tuple[float, ...], float]:
+    """Its name, its bytes, its figures in CARDS, and the host's bytes for all to offload to."""
     if config.dry_run is not True:
         figures = CARDS[name := config.dry_run.lower()]
-        return name, figures[0] * 2**30, figures[column] * 1e12, n_workers * HOST_MEMORY
+        return name, figures[0] * 2**30, figures, n_workers * HOST_MEMORY
     # This machine's, at the speed of the most similar listed card.
     card = torch.cuda.get_device_properties()
     named = [each for key, each in CARDS.items() if key.partition("-")[0] in card.name.lower().replace(" ", "")]
     figures = min(named or CARDS.values(), key=lambda each: abs(each[0] * 2**30 - card.total_memory))
-    return card.name, card.total_memory, figures[column] * 1e12, devices.free_memory(devices.HOST, 1)
+    return card.name, card.total_memory, figures, devices.free_memory(devices.HOST, 1)
 
 
 def show_plan(config: DictConfig, checked: Checked, data: PreparedData, run_dir: Path | None, cache_dir: Path) -> Plan:
@@ -101,7 +100,7 @@ def show_plan(config: DictConfig, checked: Checked, data: PreparedData, run_dir:
 class Planner:
     def __init__(self, config: DictConfig, checked: Checked, data: PreparedData) -> None:
         self.config, self.checked, self.data, self.n_workers = config, checked, data, count_planned_workers(config)
-        self.card, self.card_memory, self.flop_rate, self.host_memory = find_card(config, self.n_workers)
+        self.card, self.card_memory, self.figures, self.host_memory = find_card(config, self.n_workers)
         self.shape, self.schedule = Shape(checked.skeletons[checked.policy]), Schedule.of(config, len(data.train))
         tokens, batches = data.train.lengths.sum(1), list(map(np.array, self.schedule))
         self.n_tokens = sum(int(tokens[batch].sum()) for batch in batches)
@@ -122,11 +121,22 @@ class Planner:
             peak_memory_gb=sum(parts.values()) / 1e9,
             fits=would_fit == [],
             disk_gb=size / 1e9,
-            hours=self.flops(memory) / (UTILISATION * self.flop_rate * self.n_workers) / 3600,
+            hours=self.seconds(memory) / 3600,
             memory_gb={name: size / 1e9 for name, size in parts.items() if size},
             host_memory_gb=on_the_host / 1e9,
             would_fit=would_fit,
         )
+
+    def seconds(self, memory: Memory) -> float:
+        """Computing or communicating, whichever takes longer: with small batches it is the links."""
+        config, (_, in_bfloat16, in_tf32, in_float32, link) = self.config, self.figures
+        rate = in_bfloat16 if memory.size < 4 else in_tf32 if config.model.tf32 else in_float32
+        sent = 2 * 4 * memory.n_trained  # float32 gradients, there and back
+        if memory.is_sharded:  # each micro-batch gathers the weights twice, and sends its gradients once
+            sent = config.gradient_accumulation_steps * (2 * memory.size * self.shape.weights + 4 * memory.n_trained)
+        share = (1 - memory.tp_size / self.n_workers) / memory.tp_size
+        computing = self.flops(memory) / (UTILISATION * rate * 1e12 * self.n_workers)
+        return max(computing, len(self.schedule) * share * sent / (link * 1e9))
 
     def flops(self, memory: Memory) -> float:
         """Of the updates, and of one pass of the reference and of each frozen model."""

@@ -122,6 +122,8 @@ def test_more_and_faster_cards_take_less_time(plan_8b):
     machines = [("a100-80gb", 2), ("h100", 2), ("h100", 4)]
     hours = [plan_8b(*common, f"dry_run={card}", f"n_workers={n}").hours for card, n in machines]
     assert hours == sorted(hours, reverse=True) and hours[0] > 3 * hours[2]
+    waiting = plan_8b(*common, "dry_run=rtx4090", "n_workers=4", "batch_size=4")  # for 16 updates' worth of PCIe
+    assert waiting.hours * 3600 == pytest.approx(16 * 0.75 * 8.03e9 * (2 + 2 + 4) / 15e9, rel=1e-2)
     with pytest.raises(UserError, match="dry_run must be true, false or one of a100-40gb.*not 'no'"):
         plan_8b("dry_run=no")
 
