@@ -1,10 +1,8 @@
 """The reference cache computes only what is new, and is never stale."""
 
-import importlib
 import itertools
 import math
 import shutil
-import sys
 
 import helpers
 import pytest
@@ -38,45 +36,6 @@ def test_the_reference_cache_computes_only_what_is_new_and_is_never_stale(run, t
     assert computed("model.fsdp_policy_mp=bfloat16") == 15
     shutil.copy(tiny(seed=1) / "model.safetensors", model)
     assert computed() == 15
-
-
-LOSS = '''
-from dataclasses import replace
-from leandpo.losses import DPO
-from helper import *
-import helper
-
-SIGN = 1
-
-class Mine(DPO):
-    """A docstring."""
-    def forward(self, chosen, rejected, columns):
-        output = super().forward(chosen, rejected, columns)
-        return replace(output, losses=SIGN * scaled(output.losses) + helper.OFFSET)
-
-class Other(DPO):
-    power = 1
-'''
-HELPER = "OFFSET = 0\n\ndef scaled(x):\n    return 1 * x\n"
-
-
-@pytest.fixture
-def fork(tmp_path, monkeypatch):
-    """fork(old, new) writes a fork's loss with one edit, and returns the class as a new process would see it."""
-    monkeypatch.syspath_prepend(folder := tmp_path / "fork")
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    folder.mkdir()
-
-    def write(old="", new=""):
-        assert old in LOSS + HELPER
-        for name, text in {"my_loss": LOSS, "helper": HELPER}.items():
-            (folder / f"{name}.py").write_text(text.replace(old, new) if old else text)
-            sys.modules.pop(name, None)
-        importlib.invalidate_caches()
-        return importlib.import_module("my_loss").Mine
-
-    yield write
-    sys.modules.pop("my_loss", None), sys.modules.pop("helper", None)
 
 
 class Sharp(trainers.BasicTrainer):
