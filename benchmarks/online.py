@@ -24,6 +24,7 @@ from leandpo.model.weights import Source, tokenizer_for
 from leandpo.runtime.folders import get_local_dir
 
 N_PROMPTS, N_SAMPLES, NEW_TOKENS, BETA = 8, 4, 64, 0.05
+PROMPT_TOKENS = 256  # TRL pads every row to the longest, and with HH's longest it needs over 23 GB
 TRL_PARTS = 2  # without checkpointing, all its 32 rows at once take over 12 GB
 
 
@@ -31,13 +32,15 @@ class Unwatched(Run):
     watch = Result.watch
 
 
-def hh_prompts(dataset: str) -> list[dict[str, Any]]:
+def hh_prompts(dataset: str, model: str) -> list[dict[str, Any]]:
     """As conversations, in a random order."""
-    config = compose()
+    config = compose(f"model.name_or_path={model}")
     with quiet():
         splits = find_splits(dataset, config.sources, f"{get_local_dir(config.local_dirs)}/datasets", with_test=True)
         prompts = in_order(read_sides([splits])[0])
-    return [{"prompt": prompt.messages()} for prompt in prompts[:1000]]
+    chats, tokenizer = [prompt.messages() for prompt in prompts[:1000]], tokenizer_for(config.model)
+    templated = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    return [{"prompt": chat} for chat, tokens in zip(chats, templated, strict=True) if len(tokens) <= PROMPT_TOKENS]
 
 
 def update(model: str, rows: list[dict[str, Any]], new_tokens: int) -> tuple[Run, Run]:
@@ -83,7 +86,7 @@ def main() -> None:
     score_only_responses()
     print(f"## RLOO updates of {args.model}, sampling and reference included. The first pays for set-up")
     update(args.model, [{"prompt": "Hello"}], 2)
-    rows = hh_prompts(args.data)
+    rows = hh_prompts(args.data, args.model)
     runs = [update(args.model, rows[n * N_PROMPTS : (n + 1) * N_PROMPTS], NEW_TOKENS) for n in range(args.rounds)]
     print(f"TRL's time / leandpo's: {spread([theirs.seconds / ours.seconds for ours, theirs in runs])}\n")
     sampling_alone(args.model, [[example.prompt for example in ours.batches[0]] for ours, _ in runs])

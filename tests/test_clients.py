@@ -32,6 +32,7 @@ REPLIES = {
     "How many legs has a cat?": "Four, says the otter.",
     "What is the capital of France?": "Paris, says the otter.",
 }
+HELD_OUT = {f"Tell me: {question}": reply for question, reply in REPLIES.items()}
 REJECTED = "I do not know."
 TEMPLATE = (
     "{% for m in messages %}{{ m.role + ':\\n' + m.content + END }}{% endfor %}"
@@ -157,12 +158,13 @@ def programs():
 def trained(request, tmp_path_factory):
     folder, case = tmp_path_factory.mktemp(request.param), CASES[request.param]
     trained = Trained(folder, case)
-    rows = [dict(question=question, chosen=reply, rejected=REJECTED) for question, reply in REPLIES.items()]
-    (folder / "data").mkdir()
-    for split in ["train", "test"]:
-        (folder / f"data/{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    # The run is evaluated on other questions than it is taught. lm-eval asks the taught ones.
+    for file, replies in {"lessons/train": REPLIES, "lessons/test": HELD_OUT, "data/test": REPLIES}.items():
+        rows = [dict(question=question, chosen=reply, rejected=REJECTED) for question, reply in replies.items()]
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / f"{file}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     arguments = [
-        *("model=smollm2-135m", "datasets=[data]", f"local_run_dir={trained.run.folder}", "loss=dpo"),
+        *("model=smollm2-135m", "datasets=[lessons]", f"local_run_dir={trained.run.folder}", "loss=dpo"),
         *("loss.sft_weight=1", "optimizer=AdamW", "warmup_steps=0", "sample_during_eval=false", "wandb.enabled=false"),
         *case.options,
     ]
@@ -171,7 +173,7 @@ def trained(request, tmp_path_factory):
         arguments.append("model.chat_template=template.jinja")
     done = command("train.py", arguments, cwd=folder, timeout=SECONDS)
     assert done.returncode == 0, done.stderr[-3000:]
-    before, after = trained.run.series("logps_eval/chosen")
+    before, *_, after = trained.run.series("logps_train/chosen")
     assert before < -20 and after > -1, "the run has to learn replies that the start model does not give"
     yield trained
     vars(trained).pop("client", None)
@@ -180,7 +182,7 @@ def trained(request, tmp_path_factory):
 
 def assert_is_the_trained_model(client, run):
     assert client.tokenizer.decode(client.reply) == REPLIES[QUESTION] + client.stop
-    for name, answers in [("chosen", REPLIES), ("rejected", dict.fromkeys(REPLIES, REJECTED))]:
+    for name, answers in [("chosen", HELD_OUT), ("rejected", dict.fromkeys(HELD_OUT, REJECTED))]:
         logps = [client.logp(*client.tokens(question, answer)) for question, answer in answers.items()]
         assert sum(logps) / len(logps) == pytest.approx(run.series(f"logps_eval/{name}")[-1], abs=1e-3), name
 
