@@ -21,20 +21,18 @@ from typing import Any
 from filelock import FileLock
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from leandpo.checksums import stable_hash
 from leandpo.data.messages import transcript
 from leandpo.data.prompts import Prompt, default_new_tokens, encode_prompts
-from leandpo.data.records import stable_hash
 from leandpo.errors import UserError, refuse_if, whole_number
 from leandpo.evaluation import policies, runs
 from leandpo.evaluation.held_out import HeldOut
 from leandpo.evaluation.intervals import summarize, with_margin
 from leandpo.evaluation.judge import Judge, points_for_a
-from leandpo.evaluation.memo import FILE_NAME, Memo
 from leandpo.evaluation.policies import Policy, Questions, open_policy, rewards_of
-from leandpo.evaluation.reward_function import reward_from
-from leandpo.evaluation.rewards import RewardModel
+from leandpo.evaluation.rewards import RewardModel, reward_from
 from leandpo.evaluation.runs import MEASURES, Row, Run
-from leandpo.evaluation.workers import workers
+from leandpo.evaluation.work import FILE_NAME, Memo, workers
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG
 from leandpo.model.weights import check_base, policy_source, reference_source, vocabulary_of
 from utils import run_with_hydra
@@ -45,7 +43,7 @@ OUTCOMES = {"wins": 1.0, "ties": 0.5, "losses": 0.0, "unusable": None}
 
 
 def evaluate(options: DictConfig) -> None:
-    policies.check_options(options)
+    policies.check_options(options, "eval")
     with workers(options.n_workers) as map_batches:
         evaluator, plans = Evaluator(options, Memo(None, map_batches)), list[Plan]()
         while not plans:

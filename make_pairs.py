@@ -17,19 +17,18 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from leandpo.checksums import stable_hash
 from leandpo.data.layouts import known_columns
 from leandpo.data.prompts import Prompt, encode_prompts, in_order, read_sides
-from leandpo.data.records import stable_hash
 from leandpo.data.splits import MADE_WITH
 from leandpo.errors import UserError, refuse_if
 from leandpo.evaluation import policies
 from leandpo.evaluation.held_out import HeldOut
 from leandpo.evaluation.intervals import MOST_UNUSABLE
-from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.policies import Policy, Questions, Sample
-from leandpo.evaluation.reward_function import Reward, RewardFunction, reward_from
+from leandpo.evaluation.rewards import Reward, RewardFunction, reward_from
 from leandpo.evaluation.runs import Row, Run, claiming, run_of, write_lines
-from leandpo.evaluation.workers import workers
+from leandpo.evaluation.work import Memo, workers
 from leandpo.redaction import redacted_tree
 from utils import run_with_hydra
 
@@ -38,7 +37,7 @@ BY_CONTENT = ("run", "output", "model", "datasets", "sources", "allow_other_base
 
 
 def write_pairs(options: DictConfig) -> None:
-    policies.check_options(options)
+    policies.check_options(options, "pairs")
     is_warm = type(options.temperature) in (int, float) and 0 < options.temperature < math.inf
     refuse_if(not is_warm, "temperature must be one number above 0, or a prompt's samples would all be the same")
     refuse_if(options.pairs not in ("all", "best_worst", "list"), "pairs must be all, best_worst or list")

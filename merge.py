@@ -14,16 +14,16 @@ from pathlib import Path
 import torch
 import transformers
 
-from leandpo.cli import one_line_errors, parser_for
+from leandpo import reward_model
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
 from leandpo.files import writing_to
-from leandpo.model import reward_head
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG, CHECKPOINT_INFO, UNFINISHED, AdapterBase, checkpoint_info
 from leandpo.model.export import Export
 from leandpo.model.loading import load_merged
 from leandpo.model.weights import check_base, find_weights, has_tokenizer
 from leandpo.runtime import model_card
+from utils import one_line_errors, parser_for
 
 
 def merge(
@@ -48,8 +48,8 @@ def merge(
     try:
         with writing_to(output):
             unfinished.mkdir(parents=True)
-        model, reading = load_merged(source, dtype, len(tokenizer)), reward_head.trained_on(folder)
-        export, head = Export(source, model, tokenizer), reward_head.stored_in(source) if reading else {}
+        model, reading = load_merged(source, dtype, len(tokenizer)), reward_model.trained_on(folder)
+        export, head = Export(source, model, tokenizer), reward_model.stored_in(source) if reading else {}
         with writing_to(output):
             export.write(unfinished, model.state_dict(), head, reading)
             model_card.write_for_merged(folder, unfinished)

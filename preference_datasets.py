@@ -17,7 +17,7 @@ from leandpo.data.prepared import PreparedData, prepare
 from leandpo.data.records import Reading, Report, Wanted, hold_out, pool_scores, select
 from leandpo.data.splits import find_datasets, find_splits
 from leandpo.data.tokenization import Encoder, Tokenizer
-from leandpo.errors import UserError, refuse_if, whole_number
+from leandpo.errors import refuse_if
 from leandpo.examples import DataKind
 from leandpo.files import CONFIG_FOLDER
 from leandpo.loss_api import Needs
@@ -60,8 +60,7 @@ def prepare_data(
 ) -> PreparedData:
     """Tokenise `config.datasets`, or find them in the cache, and print the data report. `needs` are the loss's."""
     refuse_if(config.score_turns not in ("last", "all"), f"score_turns must be last or all, not {config.score_turns!r}")
-    if config.max_responses is not None and whole_number("max_responses", config.max_responses, 2) and kind != "list":
-        raise UserError("max_responses shortens lists, but the loss takes none")
+    refuse_if(config.max_responses and kind != "list", "max_responses shortens lists, but the loss takes none")
     wanted = Wanted(
         kind,
         tuple(column for column in columns if (kind, column) != ("unpaired", "label")),  # which is always there

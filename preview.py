@@ -14,12 +14,12 @@ from omegaconf import DictConfig
 from leandpo.batching import is_online
 from leandpo.data.prepared import Examples
 from leandpo.data.tokenization import Tokenizer
-from leandpo.errors import whole_number
 from leandpo.examples import NOT_SCORED, DataKind
 from leandpo.loss_api import Needs
 from leandpo.loss_config import build_loss
 from leandpo.model.weights import tokenizer_for
 from leandpo.runtime.folders import get_local_dir
+from leandpo.runtime.settings import check_values
 from preference_datasets import prepare_data
 from utils import run_with_hydra
 
@@ -75,13 +75,14 @@ def pieces(ids: list[int], tokenizer: Tokenizer) -> list[str]:
 
 
 def main(config: DictConfig) -> None:
-    n_shown = whole_number("n_preview_examples", config.n_preview_examples, 0)
+    check_values(config)
+    n_shown = config.n_preview_examples
     needs, tokenizer = Needs(build_loss(config.loss)), tokenizer_for(config.model)
     cache_dir = get_local_dir(config.local_dirs)
     if not is_online(config):
         data = prepare_data(config, tokenizer, needs.data, needs.columns, cache_dir, needs)
         return show(data.train, tokenizer, needs.data, n_shown)
-    from leandpo.online.prompts import Asked, prepare_prompts  # only here, so that a fork can delete that folder
+    from leandpo.online import Asked, prepare_prompts  # only here, so that a fork can delete that file
 
     asked = Asked(data := prepare_prompts(config, tokenizer, needs, cache_dir))
     for index in range(min(n_shown, len(data.train))):

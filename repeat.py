@@ -14,15 +14,15 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from leandpo.cli import one_line_errors, parser_for
+from leandpo import provenance
 from leandpo.data.splits import dataset_names, dataset_options
 from leandpo.errors import UserError
 from leandpo.files import CONFIG_FOLDER, ROOT, atomically, read_yaml, writing_to
 from leandpo.redaction import MARK
-from leandpo.runtime import provenance
 from leandpo.runtime.folders import make_folder, read_config, with_paths_found
 from leandpo.runtime.foreign_code import check_loader, why_not_import
 from leandpo.runtime.settings import escaped, flatten
+from utils import one_line_errors, parser_for
 
 NAME = "repeat"
 WAY_OUT = "add --its-code"

@@ -8,18 +8,16 @@ need eval.py's results. docs/report.md has the method.
 """
 
 import shutil
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from leandpo import checksums
-from leandpo.cli import one_line_errors, parser_for
-from leandpo.errors import UserError, refuse_if
+from leandpo.errors import UserError, require
 from leandpo.evaluation import tables
-from leandpo.evaluation.groups import Group, make_groups
-from leandpo.evaluation.results import comparable_results, say
+from leandpo.evaluation.results import Group, comparable_results, make_groups, say
 from leandpo.evaluation.runs import find_runs
 from leandpo.files import atomically, writing_to
+from utils import one_line_errors, parser_for
 
 
 def report(
@@ -30,7 +28,7 @@ def report(
     ignore_code: bool = False,
     baseline: str | None = None,
 ) -> None:
-    refuse_if(not find_spec("matplotlib"), 'figures need matplotlib: in the checkout, run pip install ".[plots]"')
+    require("plots", "matplotlib")
     from leandpo.evaluation import plots
 
     runs = list({run.folder.resolve(): run for each in folders for run in find_runs(each, with_models=True)}.values())

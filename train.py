@@ -51,7 +51,7 @@ def prepare(config: DictConfig, cleanup: ExitStack) -> Job | None:
 def reward_function(config: DictConfig) -> tuple[ModuleType, str] | None:
     if config.online.reward_function is None:
         return None
-    from leandpo.online.prompts import reward_of  # here and below, so that a fork can delete that folder
+    from leandpo.online import reward_of  # here and below, so that a fork can delete that file
 
     reward: Any = reward_of(config)
     return reward.module, reward.name.rpartition(".")[2]
@@ -61,18 +61,18 @@ def tokenize(config: DictConfig, checked: Checked, cache_dir: Path) -> PreparedD
     needs = checked.needs
     if not is_online(config):
         return prepare_data(config, checked.tokenizer, needs.data, needs.columns, cache_dir, needs)
-    from leandpo.online.prompts import prepare_prompts
+    from leandpo.online import prepare_prompts
 
     return prepare_prompts(config, checked.tokenizer, needs, cache_dir)
 
 
 def dry_run(config: DictConfig) -> Any:
-    from leandpo.planning import plan
+    from leandpo.runtime.dry_run import count_planned_workers, show_plan
 
-    checked, cache_dir = check_models(config, plan.count_planned_workers(config)), get_local_dir(config.local_dirs)
+    checked, cache_dir = check_models(config, count_planned_workers(config)), get_local_dir(config.local_dirs)
     check_new_run(config, checked)
     run_dir = None if config.local_run_dir is None else name_run(config)
-    return plan.show_plan(config, checked, tokenize(config, checked, cache_dir), run_dir, cache_dir)
+    return show_plan(config, checked, tokenize(config, checked, cache_dir), run_dir, cache_dir)
 
 
 def work(job: Job) -> None:

@@ -5,6 +5,7 @@ override. An import inside a method is of a file that a fork can delete.
 """
 
 import gc
+import logging
 import math
 import signal
 import sys
@@ -18,19 +19,22 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+import transformers
 from omegaconf import DictConfig
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from leandpo import devices, packing
+from leandpo import devices, packing, reward_model
 from leandpo.batching import Batches, MicroBatch, in_batches, is_online, n_tokens, split_batch, with_random_columns
+from leandpo.console import progress_of
 from leandpo.devices import to_device
 from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.logprobs import Scorer
-from leandpo.loss_api import Columns, Needs, Responses, gather_responses
+from leandpo.loss_api import Columns, Loss, Needs, Responses, gather_responses
+from leandpo.loss_config import build_for_model, watch_first_micro_batch
 from leandpo.losses import preference_loss as preference_loss  # forks of the DPO paper's code import it from here
 from leandpo.model import adapters, fsdp
 from leandpo.model.checkpoint_info import Progress, check_whole, read_progress
@@ -39,16 +43,15 @@ from leandpo.model.loading import load_scorer
 from leandpo.model.precision import Precision, check_precision
 from leandpo.model.weights import Source
 from leandpo.optimizers import NEED_WHOLE_WEIGHTS, build_optimizer, gradients_of, set_learning_rates
-from leandpo.parallel import gather, gather_by_example, global_norm, largest, local, on_first_host
+from leandpo.parallel import World, gather, gather_by_example, global_norm, largest, local, on_first_host
 from leandpo.probe import blaming_the_model
-from leandpo.progress import progress_of
 from leandpo.reference import CachedReference, LiveReference, MovingReference, Reference, ReferenceScores, moves
-from leandpo.runtime import checkpoints, opening, reference_cache
+from leandpo.runtime import checkpoints, reference_cache
 from leandpo.runtime.job import FROZEN, Job
-from leandpo.runtime.log import Log
+from leandpo.runtime.launch import catching_stop_signals
+from leandpo.runtime.log import Log, describe_parameters, describe_run
 from leandpo.runtime.metrics import MetricMeans, by_example
 from leandpo.runtime.reference_cache import ReferenceCache
-from leandpo.runtime.signals import catching_stop_signals
 from leandpo.runtime.state import State, load_extra, save_extra
 from leandpo.sampling import Continuation, sample_length, sample_together
 
@@ -60,12 +63,14 @@ class BasicTrainer:
 
     def __init__(self, job: Job) -> None:
         self.job, self.config = job, job.config
-        self.world = opening.join_workers(job, self.tp_size(job.config, dist.get_world_size()))
+        self.world = self.join_workers()
         self.progress: Progress = read_progress(job.checkpoint)
-        self.loss = opening.load_loss(job, self.world)
+        self.loss = self.load_loss()
         self.needs = Needs(self.loss)
         self.batches = self.make_batches()
-        opening.check_and_describe(job, self.world, self.batches)
+        if is_online(self.config) and not self.batches.samples_online:
+            raise UserError("online.n_samples is set, but the trainer's make_batches gives no OnlineBatches")
+        describe_run(self.config, self.world, self.batches)
         self.log = Log(job.config, job.run_dir, self.progress.log_sizes)
         self.eval_metrics: dict[str, float] = {}
 
@@ -74,7 +79,7 @@ class BasicTrainer:
         self.load_policy_and_reference()
         self.loss_parameters = [weight for weight in self.loss.parameters() if weight.requires_grad]
         self.optimizer = build_optimizer(job.config, self.weights.values(), self.loss_parameters)
-        self.flops = Flops.of(opening.skeleton_of(job), with_head=self.needs.logps)
+        self.flops = Flops.of(job.policy.skeleton(), with_head=self.needs.logps)
         is_writer = self.world.is_main and not job.config.debug
         self.checkpoint_writer = (
             checkpoints.Writer(job, self.policy, self.loss, len(self.batches)) if is_writer else None
@@ -85,10 +90,30 @@ class BasicTrainer:
                 check_whole(job.checkpoint, unused=("policy.pt",))
             self.world.say(f"Resuming from {job.checkpoint}")
 
+    def join_workers(self) -> World:
+        transformers.logging.disable_progress_bar()
+        logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)  # advice on every save
+        config, tp_size = self.config, self.tp_size(self.config, dist.get_world_size())
+        world = World.join(tp_size, config.worker_timeout_secs, config.trainer.get("cp_size", 1))
+        devices.set_up(world.device, tf32=config.model.tf32)
+        world.check_links(seconds=max(60, config.worker_timeout_secs / 60))
+        self.job.data.watch()
+        return world
+
+    def load_loss(self) -> Loss:
+        loss = build_for_model(self.config, self.job.policy.skeleton(), self.job.tokenizer)
+        if loss.trains_classifier and self.world.is_main:
+            loss.load_state_dict(reward_model.stored_in(self.job.policy), strict=False)
+        for weight in loss.to(self.world.loss_device).parameters():
+            dist.broadcast(weight.data, src=0)
+        if not self.job.checkpoint:
+            watch_first_micro_batch(loss, self.world.loss_device)
+        return loss
+
     def make_batches(self) -> Batches:
         if not is_online(self.config):
             return Batches(self.job.data.train, self.config)
-        from leandpo.online.batches import OnlineBatches
+        from leandpo.online import OnlineBatches
 
         def sample(prompts: list[list[int]], draws: Tensor) -> list[list[Continuation]]:
             return self.draw_samples(self.policy, prompts, draws, self.config.online.temperature)
@@ -117,7 +142,7 @@ class BasicTrainer:
         if config.check_precision and not job.checkpoint:
             check_precision(self.policy, job.data.train, self.world)
         self.weights = {name: weight for name, weight in self.policy.model.named_parameters() if weight.requires_grad}
-        self.world.say(opening.describe_parameters(config, self.policy.model, self.loss))
+        self.world.say(describe_parameters(config, self.policy.model, self.loss))
         if policy_serves:
             live = adapters.StartAdapters(self.policy, self.weights.values()) if is_live else None
             self.start_reference(self.policy, live)

@@ -1,5 +1,6 @@
-"""A script's command line: Hydra takes it as it was typed, and a mistake in it ends with one line."""
+"""A script's command line: its help, Hydra's reading of it, and the one line that a mistake ends with."""
 
+import argparse
 import os
 import re
 import sys
@@ -14,11 +15,9 @@ from hydra.errors import ConfigCompositionException, HydraException, MissingConf
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from leandpo import migrate
-from leandpo.cli import as_typed, one_line_errors
+from leandpo import console, migrate
 from leandpo.errors import UserError, did_you_mean
-from leandpo.files import CONFIG_FOLDER
-from leandpo.runtime import console
+from leandpo.files import CONFIG_FOLDER, PACKAGE, ROOT, explaining_file_errors
 from leandpo.runtime.settings import check_added_keys, declared_keys
 
 
@@ -36,6 +35,29 @@ def run_with_hydra(main: Callable[[DictConfig], Any], config_name: str, checks_k
     sys.argv[1:] = [quoted(migrate.argument(each)) for each in sys.argv[1:]]
     with console.guarded(), one_line_errors(), _explaining_hydra(config_name):
         task()
+
+
+def parser_for(doc: str | None) -> argparse.ArgumentParser:
+    name = as_typed(f"python {os.path.basename(sys.argv[0])}")
+    return argparse.ArgumentParser(name, None, as_typed(doc), formatter_class=argparse.RawDescriptionHelpFormatter)
+
+
+def as_typed(text: str | None) -> str:
+    text = (text or "").strip()
+    if ROOT.parent != PACKAGE:
+        return text
+    return re.sub(r"python (\w+)\.py", lambda found: f"leandpo-{found[1].replace('_', '-')}", text)
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        with explaining_file_errors():
+            yield
+    except UserError as error:
+        sys.exit(f"error: {str(error).splitlines()[0]}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def quoted(argument: str) -> str:

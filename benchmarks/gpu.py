@@ -23,14 +23,14 @@ from transformers import logging
 from benchmarks.harness import DEVICE, Batches, Result, compose, in_fresh_process, ours, quietly
 from benchmarks.original import padded_loop
 from benchmarks.workloads import longer_row, random_model
-from leandpo.cli import one_line_errors
+from leandpo.architecture import skeleton
 from leandpo.devices import count_gpus, name_of
 from leandpo.examples import Example
-from leandpo.model.classes import skeleton
 from leandpo.model.flops import Flops, peak_rate
 from leandpo.model.precision import Precision
 from leandpo.model.weights import Source
 from leandpo.runtime.checks import check_config
+from utils import one_line_errors
 
 # The mean length in each sixteenth of HH's prompts and responses: Pythia's tokens, cut to a max_length of 512.
 PROMPT_LENGTHS = [16, 19, 21, 27, 42, 61, 76, 93, 110, 128, 148, 173, 204, 243, 270, 353]

@@ -14,7 +14,6 @@ from benchmarks.original import load
 from benchmarks.rivals import score_only_responses
 from benchmarks.trl_online import our_online_run, trl_rloo
 from benchmarks.trl_training import Run
-from leandpo.cli import one_line_errors
 from leandpo.data.prompts import in_order, read_sides
 from leandpo.data.splits import find_splits
 from leandpo.logprobs import Scorer
@@ -22,6 +21,7 @@ from leandpo.model.loading import load_scorer
 from leandpo.model.precision import Precision
 from leandpo.model.weights import Source, tokenizer_for
 from leandpo.runtime.folders import get_local_dir
+from utils import one_line_errors
 
 N_PROMPTS, N_SAMPLES, NEW_TOKENS, BETA = 8, 4, 64, 0.05
 PROMPT_TOKENS = 256  # TRL pads every row to the longest, and with HH's longest it needs over 23 GB

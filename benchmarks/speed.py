@@ -21,9 +21,9 @@ from benchmarks.harness import DEVICE, OURS, Batches, Result, Rival, check_losse
 from benchmarks.original import padded_loop
 from benchmarks.rivals import trl_dpo
 from benchmarks.workloads import SMALL_VOCABULARY, folded, in_batches, longer_row, random_model, read_examples, typical
-from leandpo.cli import one_line_errors
 from leandpo.devices import peak_memory
 from leandpo.examples import Example
+from utils import one_line_errors
 
 PARTS = ("body", "pretrained", "lists", "bf16", "memory")
 TRL, TRL_TUNED = "TRL, defaults", "TRL, tuned (no checkpointing, reference precomputed)"

@@ -21,7 +21,7 @@ from benchmarks.rivals import online_dpo, run_trl, trl
 from benchmarks.trl_losses import VOCABULARY
 from benchmarks.trl_training import BATCH_SIZE, BETA, LR, Row, Run, errors_of, our_run, print_errors, tiny_model
 from leandpo.examples import Example
-from leandpo.online.batches import OnlineBatches
+from leandpo.online import OnlineBatches
 
 UPDATES, NEW_TOKENS = 5, 12
 

@@ -23,7 +23,7 @@ from benchmarks.original import load
 from benchmarks.rivals import OnTokens, run_trl, trl
 from benchmarks.trl_losses import TOLERANCE, VOCABULARY, word_tokenizer
 from leandpo.examples import Example
-from leandpo.model.reward_head import HEAD
+from leandpo.reward_model import HEAD
 from leandpo.runtime.job import Job
 from trainers import BasicTrainer
 

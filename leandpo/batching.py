@@ -67,7 +67,7 @@ class Batches:
     """Where the global batches come from. Every worker, and a resumed run, has to arrive at the same ones."""
 
     known_in_advance = True  # False if training decides which examples come, so that no cache can hold them
-    samples_online = False  # see leandpo/online/, which also sets the next two
+    samples_online = False  # see online.py, which also sets the next two
     metrics: Mapping[str, float] = {}  # of the newest batch, to be logged with its own
     started: float | None = None  # when the work on it began, if that counts towards the update's time
 

@@ -1,4 +1,4 @@
-"""Notice damage to what we stored: a folder's checksums.json lists a fast hash of each file in it."""
+"""Hashes of values and of files. To show damage, a stored folder's checksums.json has one for each file in it."""
 
 import hashlib
 import json
@@ -18,6 +18,15 @@ PIECE, BUFFER = 2**24, 2**18  # bytes. Stored checksums depend on the first
 known: dict[tuple, str] = {}  # so that a file is read again only once it has been written to
 # Of the caches' files that are memory-mapped, where damage would reach a run long after they were checked.
 watched: dict[Path, str] = {}
+
+
+def stable_hash(value: object) -> int:
+    """In [0, 2**63)."""
+    return int.from_bytes(hashlib.blake2b(ascii(value).encode(), digest_size=8).digest()) >> 1
+
+
+def short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
 
 
 def hash_of(file: Path) -> str:
@@ -95,11 +104,6 @@ def _may_be_edited(file: Path) -> bool:
         with suppress(OSError, ValueError):
             return bool(json.loads(file.read_bytes()))
     return file.name == "README.md"  # nothing reads it
-
-
-def watch(file: Path, checksum: str) -> None:
-    """For a cache's file that is memory-mapped, where damage would reach a run long after it was checked."""
-    watched[file] = checksum
 
 
 def check_watched() -> None:

@@ -4,6 +4,7 @@ import difflib
 import importlib
 import re
 from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import Any
 
 # What steers a terminal, breaks a line or turns the direction of writing, and what no encoding can write.
@@ -37,6 +38,11 @@ def true_or_false(key: str, value: Any) -> bool:
     if not isinstance(value, bool):  # the command line reads "no" as text, which would count as true
         raise UserError(f"{key} must be true or false, not {value!r}")
     return value
+
+
+def require(extra: str, *packages: str) -> None:
+    if missing := [package for package in packages if find_spec(package) is None]:
+        raise UserError(f'this needs {" and ".join(missing)}: in the checkout, run pip install ".[{extra}]"')
 
 
 def import_target(group: str, target: str) -> Any:

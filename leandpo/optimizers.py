@@ -58,6 +58,12 @@ def step_on_stand_ins(config: DictConfig, shapes: Iterable[tuple[int, ...]]) -> 
     return optimizer
 
 
+def optimizer_copies(config: DictConfig) -> int:
+    """How many numbers the optimiser keeps per weight."""
+    states = step_on_stand_ins(config, [(2, 2)]).state.values()
+    return sum(getattr(value, "shape", None) == (2, 2) for state in states for value in state.values())
+
+
 class FusedRMSprop(torch.optim.RMSprop):
     """torch's RMSprop and its state, in one pass over the weights where torch takes five.
 

@@ -9,9 +9,9 @@ from resuming import assert_identical, cut_back
 from stored_runs import table_of
 
 import trainers
-from leandpo import code_identity, losses
+from leandpo import losses, provenance
 from leandpo.errors import UserError
-from leandpo.runtime.provenance import Code
+from leandpo.provenance import Code
 
 LOSS = '''
 from dataclasses import replace
@@ -71,7 +71,7 @@ def test_a_losss_identity_follows_what_it_computes_with(fork):
         (") + helper", ") - helper"),
     ]:
         assert identity_of(fork(old, new)) != before, old
-    reached = "".join(text for _, text in code_identity.statements_behind(losses, "DPO"))
+    reached = "".join(text for _, text in provenance.statements_behind(losses, "DPO"))
     assert [f"('name', '{name}')" in reached for name in ("DPO", "Loss", "Responses", "KTO")] == [1, 1, 1, 0]
 
 
@@ -87,7 +87,7 @@ def test_a_changed_loss_is_refused_and_never_averaged_as_a_seed(fork, run, tmp_p
         with pytest.raises(UserError, match="the code of the loss changed.*a folder is one experiment"):
             run(*command)
     with monkeypatch.context() as patch:  # as for a refactoring, which only the run's copy of the loss could disprove
-        patch.setattr(code_identity, "RELEASE", "the next")
+        patch.setattr(provenance, "RELEASE", "the next")
         (tmp_path / "cut/code").rename(tmp_path / "cut/old_code")
         mixed = run(*resumed)
     assert "SIGN = -1" in (mixed.folder / "code.from-7/my_loss.py").read_text()
@@ -148,4 +148,4 @@ def test_code_that_is_edited_while_a_run_starts_is_refused(arguments):
 
 def test_the_released_identities_are_those_of_todays_code():
     """If you changed the numbers on purpose, delete this test. If you kept them, put the new identities in RELEASED."""
-    assert code_identity.edits() == []
+    assert provenance.edits() == []

@@ -16,7 +16,7 @@ from scripts import Script
 from stored_runs import RECORD, RELEASE, swap_five_rows, unpacked
 
 import eval as eval_script
-from leandpo import code_identity, devices
+from leandpo import devices, provenance
 from leandpo.errors import UserError
 from leandpo.runtime import reference_cache
 from repeat import prepare_repeat
@@ -181,7 +181,7 @@ def test_a_loss_that_was_edited_since_an_earlier_release_is_refused(run, tmp_pat
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     cut = cut_back(trained("rate = 1"), 7, tmp_path / "cut")
-    monkeypatch.setattr(code_identity, "RELEASE", "the next")
+    monkeypatch.setattr(provenance, "RELEASE", "the next")
     with pytest.raises(UserError, match="the code of the loss changed"):
         trained("rate = 2", cut)
     assert trained("rate = 1\nclass Other(Mine): ...", cut).weights()

@@ -7,9 +7,8 @@ import numpy as np
 import optimum
 
 from leandpo.evaluation import plots, tables
-from leandpo.evaluation.groups import Group, make_groups
 from leandpo.evaluation.intervals import Estimate, estimate, with_margin
-from leandpo.evaluation.results import comparable_results
+from leandpo.evaluation.results import Group, comparable_results, make_groups
 from leandpo.evaluation.runs import find_runs, read_lines, samples_file
 
 

@@ -6,7 +6,6 @@ is what a run keeps for its evaluation. For lists, turns and token columns, toke
 response's "length", and as wanted its "score", "turns" and "columns".
 """
 
-import hashlib
 import json
 import shutil
 from array import array
@@ -24,17 +23,18 @@ import numpy as np
 from filelock import FileLock
 
 from leandpo import checksums
+from leandpo.checksums import short_hash, stable_hash
+from leandpo.console import progress_of
 from leandpo.data.conversations import Record
 from leandpo.data.per_token import describe_tokens, from_first_reply
 from leandpo.data.prompts import distinct_prompts, save_prompts
-from leandpo.data.records import Reading, Wanted, hold_out, pool_scores, select, stable_hash, with_template
+from leandpo.data.records import Reading, Wanted, hold_out, pool_scores, select, with_template
 from leandpo.data.splits import Splits
 from leandpo.data.tokenization import Encoder, Ids, Tokenizer
 from leandpo.data.values import Skip, TooLong
 from leandpo.errors import UserError, refuse_if
 from leandpo.examples import NOT_SCORED, Example
 from leandpo.files import PACKAGE, ROOT, atomically, read_json, writing_to
-from leandpo.progress import progress_of
 
 # Forks edit the data code, so its text is part of an entry's key.
 CODE = [*sorted(PACKAGE.glob("data/*.py")), PACKAGE / "chat_template.py", ROOT / "preference_datasets.py"]
@@ -122,8 +122,7 @@ class PreparedData:
 
     def watch(self) -> None:
         if self.entry:
-            for name in MAPPED:
-                checksums.watch(self.entry / name, self.sums[name])
+            checksums.watched |= {self.entry / name: self.sums[name] for name in MAPPED}
 
 
 def prepare(datasets: Sequence[Splits], encoder: Encoder, wanted: Wanted, n_eval: int, cache_dir: Path) -> PreparedData:
@@ -171,10 +170,6 @@ def build_once(entry: Path, fill: Callable[[Path], None]) -> bool:
 
 def is_whole(entry: Path) -> bool:
     return (entry / checksums.FILE).exists() and not checksums.find_damage(entry)
-
-
-def short_hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:24]
 
 
 def digest_of(entry: Path) -> str:

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from leandpo.chat_template import ChatTemplate, Message
+from leandpo.checksums import stable_hash
 from leandpo.data.conversations import Record, Response, as_chat
 from leandpo.data.messages import ASSISTANT, Text, as_turns, transcript
-from leandpo.data.records import Reading, Report, hold_out, pool_scores, prompt_key, read_whole, select, stable_hash
+from leandpo.data.records import Reading, Report, hold_out, pool_scores, prompt_key, read_whole, select
 from leandpo.data.splits import Splits
 from leandpo.data.tokenization import Encoder, Ids, Tokenizer
 from leandpo.data.values import Place, Row, Skip, TooLong

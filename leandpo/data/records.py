@@ -3,7 +3,6 @@
 Pairs to train on and prompts to sample from both come this way. Whatever is left out is counted in a `Report`.
 """
 
-import hashlib
 import json
 import math
 import re
@@ -17,6 +16,7 @@ from itertools import chain, combinations, islice, permutations
 
 import numpy as np
 
+from leandpo.checksums import stable_hash
 from leandpo.data import layouts, values
 from leandpo.data.conversations import CHAT_COLUMNS, Record, as_chat, check_turns, is_unmarked, runs_on, with_steps
 from leandpo.data.layouts import MAX_RESPONSES, PROMPTS, TOO_MANY, Layout, find_layout
@@ -115,11 +115,6 @@ class Report:
         columns = f"columns: {read}" + (f" ({unread}: {others})" if others else "")
         lines = [f"{self.name}: {self.n_rows:,} rows read, {outcome}", self.remark, columns, *self.notes()]
         return "\n  ".join(printable(line) for line in lines if line)
-
-
-def stable_hash(value: object) -> int:
-    """In [0, 2**63)."""
-    return int.from_bytes(hashlib.blake2b(ascii(value).encode(), digest_size=8).digest()) >> 1
 
 
 def prompt_id(record: Record) -> int:

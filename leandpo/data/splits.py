@@ -19,7 +19,7 @@ from leandpo.data.conversations import Record
 from leandpo.data.layouts import known_columns
 from leandpo.data.readers import DATA_FILE, Rows, arrow_rows, read_file
 from leandpo.data.values import TOO_DEEP, Place, mapped_names, path_to, plain_name
-from leandpo.errors import UserError, printable, refuse_if, whole_number
+from leandpo.errors import UserError, printable, refuse_if
 from leandpo.files import PACKAGE
 
 MADE_WITH = "made_with.yaml"  # in a folder that make_pairs.py wrote
@@ -97,7 +97,7 @@ def plain_names(old: Any) -> Any:
 
 def find_datasets(config: DictConfig, cache_dir: Path) -> list[Splits]:
     """Those that a run trains on."""
-    with_test, downloads = whole_number("n_eval_examples", config.n_eval_examples, 0) > 0, str(cache_dir / "datasets")
+    with_test, downloads = config.n_eval_examples > 0, str(cache_dir / "datasets")
     return [find_splits(name, config.sources, downloads, with_test) for name in dataset_names(config.datasets)]
 
 

@@ -21,7 +21,7 @@ from leandpo.chat_template import MARK, MARKER, NOT_ARGUMENTS, PLACEHOLDER, Chat
 from leandpo.data.conversations import Record, repeats_its_prompt
 from leandpo.data.messages import Text, is_reply
 from leandpo.data.values import Skip, TooLong
-from leandpo.errors import UserError, whole_number
+from leandpo.errors import UserError
 
 Tokenizer = PreTrainedTokenizerBase
 Ids = list[int]
@@ -114,7 +114,7 @@ class Encoder:
     def of(cls, config: DictConfig, tokenizer: Tokenizer, max_length: int) -> "Encoder":
         """`max_length` is the config's, or where that is null, the most that the run's models take."""
         max_prompt_length = max_length // 2 if config.max_prompt_length is None else config.max_prompt_length
-        if whole_number("max_prompt_length", max_prompt_length, 1) >= max_length:
+        if max_prompt_length >= max_length:
             raise UserError(f"max_prompt_length={max_prompt_length} must be below max_length={max_length}")
         key = "model.chat_template_kwargs"
         if not isinstance(given := OmegaConf.select(config, key), DictConfig | None):

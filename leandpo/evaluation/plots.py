@@ -13,8 +13,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from leandpo.evaluation.groups import Group
 from leandpo.evaluation.intervals import Estimate
+from leandpo.evaluation.results import Group
 from leandpo.evaluation.tables import one_line
 
 WIDTH, HEIGHT = 3.3, 2.3  # inches, without the legend

@@ -15,16 +15,16 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
-from leandpo import code_identity, devices
+from leandpo import devices, provenance
 from leandpo.architecture import length_limit, max_positions
 from leandpo.batching import in_batches
 from leandpo.chat_template import stop_token_ids
 from leandpo.data.prompts import TokenizedPrompt, text_of
 from leandpo.data.tokenization import Encoder, Tokenizer, load_tokenizer
-from leandpo.errors import UserError, refuse_if, true_or_false, whole_number
-from leandpo.evaluation.memo import Memo
-from leandpo.evaluation.reward_function import Reward
+from leandpo.errors import UserError, refuse_if, require
+from leandpo.evaluation.rewards import Reward
 from leandpo.evaluation.runs import Run, find_runs
+from leandpo.evaluation.work import Memo
 from leandpo.examples import Example
 from leandpo.files import CONFIG_FOLDER
 from leandpo.head import vocab_terms
@@ -35,11 +35,10 @@ from leandpo.model.loading import load_scorer
 from leandpo.model.precision import Precision, check_dtypes, has_exact_keys
 from leandpo.model.weights import Source, check_base, find_weights, policy_source, tokenizer_for
 from leandpo.packing import by_example
-from leandpo.sampling import GENERATE_IS_WRONG
+from leandpo.runtime.settings import check_values
+from leandpo.sampling import GENERATE_IS_WRONG, SAMPLING_TOKENS
 
-EDITS = code_identity.edits()  # of the code that makes samples and KLs
-LEAST = {"n_prompts": 1, "n_test_prompts": 0, "n_samples": 2, "max_new_tokens": 1, "batch_size": 1, "seed": 0}
-LEAST |= {"sampling_tokens": 1, "judge.n_parallel": 1, "judge.max_retries": 0}
+EDITS = provenance.edits()  # of the code that makes samples and KLs
 
 Questions = list[TokenizedPrompt]
 Draw = tuple[int, int, int, list[int]]  # the sample's room and number, and its prompt's id and tokens
@@ -62,7 +61,7 @@ class Policy:
         self.precision = Precision.of_policy(config.model)
         self.positions = max_positions(source.config()) or sys.maxsize
         if source.adapter or adapters.is_quantized(config):
-            adapters.require("peft", *(["bitsandbytes"] if adapters.is_quantized(config) else []))
+            require("adapters", "peft", *(["bitsandbytes"] if adapters.is_quantized(config) else []))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -91,7 +90,9 @@ class Policy:
         setting = [self.identity, stops, float(temperature)]
         setting += ["without a cache"] if GENERATE_IS_WRONG.fullmatch(self.source.config().model_type) else []
         causes = [[[*setting, room, seed, draw, *EDITS], prompt] for room, draw, *prompt in items]
-        generate = partial(_generate, seed=seed, temperature=temperature, max_tokens=options.sampling_tokens)
+        generate = partial(
+            _generate, seed=seed, temperature=temperature, max_tokens=options.sampling_tokens or SAMPLING_TOKENS
+        )
         drawn = memo.get("Sampling", causes, items, generate, options.batch_size, {"policy": self})
         return [
             [Sample(question, ids, text_of(self.tokenizer, question, ids, stops), ids[-1] in stops) for ids in own]
@@ -127,13 +128,9 @@ def rewards_of(samples: list[list[Sample]], reward: Reward | None, memo: Memo) -
     return [list(islice(rewards, len(own))) for own in samples]
 
 
-def check_options(options: DictConfig) -> None:
+def check_options(options: DictConfig, config_name: str) -> None:
     """Of eval.py or make_pairs.py."""
-    for key, least in LEAST.items():
-        if (value := OmegaConf.select(options, key, default=least)) is not None or key != "max_new_tokens":
-            whole_number(key, value, least)
-    for key in ("include_start", "last_only", "allow_other_base", "model.trust_remote_code"):
-        true_or_false(key, OmegaConf.select(options, key, default=False))
+    check_values(options, config_name)
     refuse_if("api_key" in {*options, *options.get("judge", {})}, "a key is never saved: export OPENAI_API_KEY")
 
 

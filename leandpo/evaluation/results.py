@@ -1,14 +1,16 @@
-"""What training and eval.py stored, as curves of estimates, and the rule for what may be compared."""
+"""What training and eval.py stored, as the report's rows: what may be compared, and which runs are seeds of one."""
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
-from leandpo.data.records import stable_hash
+from leandpo.checksums import stable_hash
 from leandpo.errors import UserError, printable
-from leandpo.evaluation.intervals import MOST_UNUSABLE, Estimate, Values, bounds_of, estimate
+from leandpo.evaluation.intervals import MOST_UNUSABLE, Estimate, Values, bounds_of, estimate, mean_of_seeds
 from leandpo.evaluation.runs import (
     MEASURES,
     Row,
@@ -21,10 +23,14 @@ from leandpo.evaluation.runs import (
 )
 from leandpo.model.checkpoint_info import read_progress
 from leandpo.runtime.metrics import METRICS, read_by_example
+from leandpo.runtime.settings import settings_of, without_places
 
 JUDGED, FINISHED = "counters/judged", "counters/finished"
 CONTEST = {"judge", "opponent", "response to beat"}  # the part of a basis that only a win rate rests on
 Curves = dict[str, dict[Any, Estimate]]  # by metric and examples seen. "win_rate after <examples>" is by temperature
+# Online, an update or evaluation in which all samples tie has a reward but no loss.
+LEADING = (FINISHED, "reward/eval", "loss/eval", "reward/train", "loss/train")
+Settings = dict[str, Any]
 
 
 @dataclass
@@ -146,3 +152,150 @@ def training_curves(run: Run) -> Curves:
                 found = replace(found, basis=frozenset(columns.get("counters/example", [])))
             curves[name][examples] = found
     return curves
+
+
+# ---- Runs that differ in their seed alone: one group, with a label and with numbers averaged over the seeds
+
+
+@dataclass
+class Group:
+    label: str
+    runs: Sequence[Run]  # in the order of their seeds. A start model has none
+    curves: Curves
+    best_of: int = 1
+
+    @property
+    def loss(self) -> str:
+        return str(self.runs[0].config.loss.get("name", "loss"))
+
+    @property
+    def last(self) -> int:
+        """The checkpoint that stands for the group: its last evaluated one."""
+        return next((max(self.curves[name]) for name in LEADING if name in self.curves), 0)
+
+    def final(self, metric: str) -> Estimate | None:
+        return self.curves.get(metric, {}).get(self.last)
+
+
+def make_groups(runs: list[Run], results: list[Result], renames: dict[str, str], ignore_code: bool) -> list[Group]:
+    """The start models come first."""
+    setups = same_setups(runs, ignore_code)
+    labels = [renamed(label, renames) for label in make_labels([settings for settings, _ in setups])]
+    groups = []
+    for label, (_, seeds) in sorted(zip(labels, setups, strict=True), key=lambda each: sort_key(each[1][0])):
+        seeds.sort(key=lambda run: run.config.seed)
+        for one, other in pairwise(seeds):
+            if one.config.seed == other.config.seed:
+                raise UserError(f"{one.folder} and {other.folder} have the same settings and seed: leave one out")
+        label = f"{label} ({seeds[0].folder})" if labels.count(label) > 1 else label
+        for n in sorted({1, *(each.row["best_of"] for each in results if each.is_shown and each.run in seeds)}):
+            name = label if n == 1 else f"{label}, best of {n}"
+            groups.append(Group(name, seeds, averaged(name, [curves_of(run, results, n) for run in seeds]), n))
+    return [*start_groups(groups, renames), *groups]
+
+
+def averaged(label: str, seeds: list[Curves]) -> Curves:
+    points = [{(name, x) for name, curve in each.items() for x in curve} for each in seeds]
+    if any(each != points[0] for each in points):
+        say(f"{label}: its seeds were not all measured at the same points, and only the shared ones are shown.")
+    curves: Curves = {}
+    for name, x in sorted(set.intersection(*points)):
+        curves.setdefault(name, {})[x] = mean_of_seeds([each[name][x] for each in seeds])
+    return curves
+
+
+def same_setups(runs: list[Run], ignore_code: bool) -> list[tuple[Settings, list[Run]]]:
+    """The runs that have the same settings but for the seed, and the same data, weights and code by content."""
+    by_setup: dict[str, tuple[Settings, list[Run]]] = {}
+    for run in runs:
+        settings = settings_of(run.as_typed) if run.as_typed else {"loss.name": run.config.loss.name}
+        settings.pop("seed", None)
+        setup = sorted(without_places(settings).items()), sorted(run.config.run_info.fingerprints.items())
+        by_setup.setdefault(repr(setup), (settings, []))[1].append(run)
+    codes = {run: code_of(run) for run in runs if not ignore_code}
+    for loss in {run.config.loss.get("_target_") for run in codes}:
+        if len({code for run, code in codes.items() if code and run.config.loss.get("_target_") == loss}) > 1:
+            say(f"WARNING: the runs of {loss} differ in their code too: see code.diff, or give --ignore-code.")
+    setups = []
+    for settings, seeds in by_setup.values():
+        versions = dict.fromkeys(map(codes.get, seeds))
+        if len(versions.keys() - {None}) < 2:  # code that was not recorded is taken to be that of the other seeds
+            setups.append((settings, seeds))
+            continue
+        for code in versions:
+            setups.append((settings | {"code": code or "unknown"}, [run for run in seeds if codes[run] == code]))
+    return setups
+
+
+def code_of(run: Run) -> str | None:
+    """A short hash of the versions that trained it. None if they were not recorded."""
+    versions = [dict(version) for version in run.config.run_info.get("code", []) if len(version) > 1]
+    if versions:
+        versions[0]["from"] = 0
+    return f"{stable_hash([sorted(each.items()) for each in versions]):016x}"[-6:] if versions else None
+
+
+def start_groups(groups: list[Group], renames: dict[str, str]) -> list[Group]:
+    """One for each model that runs started from, with what they measured of it before their first update."""
+    by_weights = defaultdict(list)
+    for group in groups:
+        if group.best_of == 1 and (weights := group.runs[0].config.run_info.fingerprints.get("start weights")):
+            by_weights[weights].append(group)
+    starts = []
+    for own in by_weights.values():
+        model = own[0].runs[0].config.model
+        label = "start" if len(by_weights) == 1 else f"start ({model.archive or model.name_or_path})"
+        starts.append(start_group(renamed(label, renames), own))
+    return [start for start in starts if start.curves]
+
+
+def start_group(label: str, groups: list[Group]) -> Group:
+    def at_start(name: str) -> list[Estimate]:
+        return [group.curves[name][0] for group in groups if 0 in group.curves.get(name, {})]
+
+    def agree(name: str) -> bool:
+        return all(math.isclose(a.mean, b.mean, rel_tol=1e-4, abs_tol=1e-4) for a, b in pairwise(at_start(name)))
+
+    fullest = max(groups, key=lambda group: sum(0 in group.curves.get(name, {}) for name in MEASURES))
+    own, has_samples = fullest.curves, any(FINISHED in group.curves for group in groups)
+    curves = {name: {0: own[name][0]} for name in (*MEASURES, JUDGED, FINISHED) if 0 in own.get(name, {})}
+    if has_samples and not curves:
+        say(f"{label}: it has not been sampled. Run eval.py with include_start=true.")
+    if not all(map(agree, MEASURES)):
+        say(f"{label}: the runs measured it differently, as in another precision. This row is {fullest.label}'s start.")
+    curves |= {name: own[name] for name in own.keys() & {"win_rate after 0"}}
+    for name in filter(at_start, ["rewards_eval/accuracies", *([] if has_samples else ["reward/eval", "loss/eval"])]):
+        if agree(name) and len(at_start(name)) == sum(name in group.curves for group in groups):
+            curves[name] = {0: at_start(name)[0]}
+        else:
+            say(f"{label}: the runs' {name} differ before training, or some have none, so this row has none.")
+    return Group(label, [], curves)
+
+
+def make_labels(settings: list[Settings]) -> list[str]:
+    """The loss's name, and the keys whose values tell that loss's groups apart, such as "dpo β=0.1"."""
+    labels = []
+    for own in settings:
+        peers = [other for other in settings if other.get("loss.name") == own.get("loss.name")]
+        varied = [key for key in own if any(tells_apart(key, own, other) for other in peers)]
+        values = [f"{'β' if key == 'loss.beta' else key.removeprefix('loss.')}={own[key]}" for key in varied]
+        labels.append(" ".join([str(own.get("loss.name", "loss")), *values]))
+    return labels
+
+
+def tells_apart(key: str, own: Settings, other: Settings) -> bool:
+    """Beside a run without adapters, adapter.name=lora says enough, and LoRA's own keys add nothing."""
+    kind = f"{key.partition('.')[0]}.name"
+    return other.get(key) != own[key] and (key in other or key == kind or other.get(kind) == own.get(kind))
+
+
+def renamed(label: str, renames: dict[str, str]) -> str:
+    for old, new in renames.items():
+        label = label.replace(old, new)
+    return label
+
+
+def sort_key(settings: Settings) -> tuple[str, list[float]]:
+    """By loss, then by value: as text, β=10 would come before β=5."""
+    numbers = [value for _, value in sorted(settings.items()) if type(value) in (int, float)]
+    return str(settings.get("loss.name")), numbers

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from omegaconf import DictConfig, OmegaConf
 
 from leandpo import checksums, migrate
-from leandpo.data.records import stable_hash
+from leandpo.checksums import stable_hash
 from leandpo.errors import UserError, refuse_if
 from leandpo.evaluation.intervals import MOST_UNUSABLE
 from leandpo.files import atomically, read_yaml

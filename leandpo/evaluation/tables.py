@@ -3,9 +3,8 @@
 import re
 
 from leandpo.errors import UserError, printable
-from leandpo.evaluation.groups import Group
 from leandpo.evaluation.intervals import difference, with_margin
-from leandpo.evaluation.results import FINISHED, JUDGED, Result, say
+from leandpo.evaluation.results import FINISHED, JUDGED, Group, Result, say
 
 COLUMNS = {  # the heading, and the digits after the point
     "reward": ("Reward", 3),

@@ -1,10 +1,10 @@
-"""LoRA adapters, also on QLoRA's base. peft is optional, so it is imported where it is used."""
+"""LoRA and QLoRA. peft and bitsandbytes are optional, so they are imported where they are used."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -13,17 +13,17 @@ import torch
 from omegaconf import DictConfig, ListConfig
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from leandpo import devices
-from leandpo.architecture import find_blocks, head_of, is_linear, language_modules
-from leandpo.errors import UserError
+from leandpo.architecture import find_blocks, head_of, is_linear, language_modules, language_weights
+from leandpo.errors import UserError, require
 from leandpo.examples import Example
 from leandpo.files import read_json
 from leandpo.logprobs import Scorer
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG, checkpoint_info
-from leandpo.model.quantization import round_to_4_bits
 from leandpo.model.weights import PEFT_PREFIX as PREFIX, Source
 from leandpo.parallel import local
 from leandpo.reference import Reference, ReferenceScores
@@ -43,11 +43,6 @@ def is_quantized(config: DictConfig) -> bool:
 def adapter_identity(config: DictConfig, source: Source | None) -> tuple[bool, str | bool]:
     """What a run's adapter setting does to a frozen model's outputs. Stored caches are keyed by it."""
     return is_quantized(config), bool(source and source.adapter) and config.adapter.name
-
-
-def require(*packages: str) -> None:
-    if missing := [package for package in packages if find_spec(package) is None]:
-        raise UserError(f'adapters need {" and ".join(missing)}: in the checkout, run pip install ".[adapters]"')
 
 
 def import_peft() -> Any:
@@ -79,6 +74,16 @@ def find_targets(model: PreTrainedModel, wanted: Any) -> list[str]:
             known = ", ".join(sorted({layer.rpartition(".")[2] for layer in layers}))
             raise UserError(f"adapter.target_modules: no layer named {name}; the blocks' linear layers are {known}")
     return [layer for layer in layers if any(layer.endswith(f".{name}") for name in names)]
+
+
+def count_trained(config: DictConfig, skeleton: Any, trains_new_tokens: bool) -> int:
+    if not has_adapter(config):
+        return sum(weight.numel() for weight in language_weights(skeleton))
+    targets = find_targets(skeleton, config.adapter.target_modules)
+    count = sum(config.adapter.r * sum(skeleton.get_submodule(name).weight.shape) for name in targets)
+    if config.adapter.train_embeddings or trains_new_tokens:
+        count += sum(weight.numel() for weight in {skeleton.get_input_embeddings().weight, head_of(skeleton).weight})
+    return count
 
 
 def check_start(model: PreTrainedModel, adapter: DictConfig, start: str | None) -> None:
@@ -161,7 +166,7 @@ def merge_adapter(model: PreTrainedModel, folder: str) -> PreTrainedModel:
     """A QLoRA adapter was trained on the 4-bit rounding of its base, so that is what it is merged into."""
     import_peft()  # before rounding imports bitsandbytes
     if dtype := checkpoint_info(Path(folder)).get("quantized_from"):
-        require("bitsandbytes")
+        require("adapters", "bitsandbytes")
         round_to_4_bits(model, getattr(torch, dtype))
     wrapper = _load(model, folder)
     untie_for(model, folder)
@@ -227,3 +232,65 @@ def read_adapter(folder: Path, names: Iterable[str]) -> dict[str, Tensor]:
     saved = _saved_weights(str(folder))
     keys = {name: PREFIX + name.replace(".modules_to_save", "").replace(".default", "") for name in names}
     return {name: saved[key] for name, key in keys.items() if key in saved}
+
+
+# ---- QLoRA's 4-bit base
+
+
+def _quantizable(block: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """The frozen weights of linear layers, and of experts, which are stacked in bare parameters."""
+    for name, module in list(block.named_modules()):
+        for key, weight in list(module.named_parameters(recurse=False)):
+            is_matrix = weight.ndim > 1 and "bias" not in key
+            is_base = not weight.requires_grad and "lora_" not in name  # a reference's adapters are frozen too
+            is_read_raw = re.search(r"(mixer|mamba)\.dt_proj", name)  # Mamba multiplies by it without calling the layer
+            if is_matrix and is_base and not is_read_raw and (is_linear(name, module) or "experts" in name.split(".")):
+                yield name, module, key
+
+
+def _to_nf4(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Any]:
+    from bitsandbytes.functional import quantize_4bit
+
+    return quantize_4bit(weight.detach().to(dtype).contiguous(), compress_statistics=True, quant_type="nf4")
+
+
+def quantize(block: nn.Module, compute_dtype: torch.dtype) -> None:
+    """Store a block's frozen matrices as 4-bit NF4, in plain bytes that FSDP can shard."""
+    from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+    for name, module, key in _quantizable(block):
+        if is_linear(name, module):
+            block.set_submodule(name, Linear4bit(module, compute_dtype))
+        else:
+            module.register_parameter(key, nn.Parameter(module.get_parameter(key).to(compute_dtype), False))
+            replace_parameter_4bit(module, key, compress_statistics=True, quant_type="nf4")
+    for name, module in block.named_modules():
+        # DBRX reads its stacked weights once per expert, and would keep a dequantised copy of the stack for each.
+        if name.rpartition(".")[2] == "experts":
+            module.forward = parametrize.cached()(module.forward)  # type: ignore[method-assign]
+
+
+class Linear4bit(nn.Module):
+    """bitsandbytes' own layer can rewrite its weight and bias in place as it runs, behind the back of FSDP."""
+
+    def __init__(self, layer: Any, compute_dtype: torch.dtype) -> None:
+        super().__init__()
+        packed, self.quant_state = _to_nf4(layer.weight.T if isinstance(layer, Conv1D) else layer.weight, compute_dtype)
+        self.weight, self.bias = nn.Parameter(packed, requires_grad=False), layer.bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        from bitsandbytes import matmul_4bit
+
+        dtype = self.quant_state.dtype
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return matmul_4bit(inputs.to(dtype), self.weight, self.quant_state, bias=bias)
+
+
+def round_to_4_bits(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Leave plain weights with the values that `quantize` would compute with."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    for block in find_blocks(model.requires_grad_(False), None):
+        for _, module, key in _quantizable(block):
+            weight = module.get_parameter(key).T if isinstance(module, Conv1D) else module.get_parameter(key)
+            weight.copy_(dequantize_4bit(*_to_nf4(weight, dtype)))

@@ -9,12 +9,13 @@ from huggingface_hub import is_offline_mode, snapshot_download, try_to_load_from
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from leandpo import reward_model
+from leandpo.architecture import skeleton
 from leandpo.chat_template import stop_token_ids
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
 from leandpo.files import follow_umask, read_json
-from leandpo.model import adapters, reward_head
-from leandpo.model.classes import skeleton
+from leandpo.model import adapters
 from leandpo.model.loading import skipped_weights
 from leandpo.model.weights import Source, has_tokenizer
 
@@ -52,7 +53,7 @@ class Export:
             stand_in.generation_config = GenerationConfig()
             stand_in.save_pretrained(folder, state_dict=weights | self.skipped_weights | head)
             if reading:
-                reward_head.describe_as_classifier(folder, self.tokenizer, reading)
+                reward_model.describe_as_classifier(folder, self.tokenizer, reading)
         self.tokenizer.save_pretrained(folder)
         for name, content in self.side_files.items():
             if name == GENERATION_CONFIG or not (folder / name).exists():

@@ -21,16 +21,23 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from leandpo import devices, probe
-from leandpo.architecture import find_blocks, language_weights, modules_outside, other_parts
+from leandpo.architecture import (
+    auto_class,
+    find_blocks,
+    language_weights,
+    modules_outside,
+    no_new_tokens,
+    other_parts,
+    skeleton,
+)
 from leandpo.errors import UserError
 from leandpo.fixed_shapes import FixedScorer
 from leandpo.logprobs import Scorer
 from leandpo.model import adapters
-from leandpo.model.classes import auto_class, no_new_tokens, skeleton
+from leandpo.model.adapters import quantize
 from leandpo.model.fsdp import reshard
 from leandpo.model.patches import make_keys_exact, patch_layers
 from leandpo.model.precision import Precision
-from leandpo.model.quantization import quantize
 from leandpo.model.weights import Source
 from leandpo.parallel import World, gather
 from leandpo.sequence_parallel import SlicedScorer

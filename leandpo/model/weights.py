@@ -11,17 +11,16 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from omegaconf import DictConfig
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from leandpo import checksums
-from leandpo.architecture import body_name, length_limit
+from leandpo.architecture import body_name, length_limit, skeleton, text_only_class
 from leandpo.chat_template import adopt_stop_tokens
 from leandpo.data.tokenization import Tokenizer, load_tokenizer
-from leandpo.errors import UserError, refuse_if, whole_number
+from leandpo.errors import UserError, refuse_if
 from leandpo.files import read_json
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG, BESIDE_THE_MODEL, CHECKPOINT_INFO, AdapterBase, check_whole
-from leandpo.model.classes import skeleton, text_only_class
 
 PEFT_PREFIX = "base_model.model."  # of the names in peft's files
 
@@ -61,6 +60,9 @@ class Source:
         names = _names_in(self.resumed or self.adapter or self.state)
         body = body_name(skeleton(config, self.trust_remote_code)) if names else ""
         return bool(names) and not any(name.startswith(f"{body}.") for name in names)
+
+    def skeleton(self) -> PreTrainedModel:
+        return skeleton(self.config(), self.trust_remote_code)
 
     def hub_folder(self) -> Path | None:
         """Where a hub model's files are kept. It is named for their commit."""
@@ -150,7 +152,7 @@ def frozen_sources(model: DictConfig) -> dict[str, Source]:
 
 def length_of_run(config: DictConfig) -> int:
     if config.max_length is not None:
-        return whole_number("max_length", config.max_length, 2)
+        return config.max_length
     sources = [policy_source(config.model), reference_source(config.model), *frozen_sources(config.model).values()]
     return length_limit(None, *(source.config() for source in dict.fromkeys(sources)))
 

@@ -1,1 +1,1 @@
-"""What surrounds the algorithm in a run: checks, workers, logs, caches and checkpoints. Start at base.py."""
+"""What surrounds the algorithm in a run: checks, workers, logs, caches and checkpoints. Start at train.py."""

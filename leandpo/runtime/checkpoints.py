@@ -24,12 +24,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
-from leandpo import checksums
+from leandpo import checksums, reward_model
 from leandpo.errors import UserError
 from leandpo.files import atomically, flush, is_failed_write, publish
 from leandpo.logprobs import Scorer
 from leandpo.loss_api import Loss
-from leandpo.model import reward_head
 from leandpo.model.adapters import is_quantized
 from leandpo.model.checkpoint_info import (
     CHECKPOINT_INFO,
@@ -84,7 +83,7 @@ class Writer:
         self.job, self.loss, self.n_updates, start = job, loss, n_updates, job.policy
         self.export = Export(start, policy.model, job.tokenizer, policy.peft_model)
         self.card = model_card.ModelCard(job, loss.trains_classifier)
-        self.reading = reward_head.how_it_reads(job.data, job.config) if loss.trains_classifier else {}
+        self.reading = reward_model.how_it_reads(job.data, job.config) if loss.trains_classifier else {}
         self.info = {
             "format_version": FORMAT_VERSION,
             "base": str(Path(start.base).resolve()) if Path(start.base).is_dir() else start.base,
@@ -97,7 +96,7 @@ class Writer:
 
     def write(self, folder: Path, progress: Progress, weights: dict[str, Tensor]) -> None:
         of_loss = {name: value.cpu() for name, value in self.loss.state_dict().items() if isinstance(value, Tensor)}
-        head = {reward_head.HEAD: of_loss[reward_head.HEAD]} if self.reading else {}
+        head = {reward_model.HEAD: of_loss[reward_model.HEAD]} if self.reading else {}
         self.export.write(folder, weights, head, self.reading)
         if list(self.loss.parameters()):
             with open(folder / LOSS_WEIGHTS, "wb") as file:  # so that a full disk is an OSError

@@ -10,24 +10,22 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from leandpo import devices
-from leandpo.architecture import find_blocks, head_of, max_positions
+from leandpo import devices, provenance, reward_model
+from leandpo.architecture import check_takes_text, find_blocks, head_of, max_positions, no_new_tokens, skeleton
 from leandpo.batching import is_online
 from leandpo.data.splits import dataset_names, dataset_options
 from leandpo.devices import has_fixed_shapes
-from leandpo.errors import UserError, import_target, refuse_if
+from leandpo.errors import UserError, import_target, refuse_if, require
 from leandpo.loss_api import Needs
 from leandpo.loss_config import build_for_model, build_loss
-from leandpo.model import adapters, reward_head, weights
+from leandpo.model import adapters, weights
 from leandpo.model.adapters import has_adapter, is_quantized
-from leandpo.model.classes import check_takes_text, no_new_tokens, skeleton
 from leandpo.model.precision import Precision, check_dtypes
 from leandpo.model.weights import Source, tokenizer_for, vocabulary_of
 from leandpo.optimizers import DECAYS, step_on_stand_ins
 from leandpo.probe import check_packs
+from leandpo.provenance import Code, added_by_fork
 from leandpo.reference import moves
-from leandpo.runtime import provenance
-from leandpo.runtime.provenance import Code, added_by_fork
 from leandpo.runtime.settings import check_added_keys, check_values
 
 
@@ -104,7 +102,7 @@ def check_models(config: DictConfig, n_workers: int, reward: tuple[ModuleType, s
         refuse_if(key not in frozen, f"{name} reads a frozen model: add +model.frozen.{key}=<a model>")
     for key, source in frozen.items():
         advice = "put its rewards in the data, as score_chosen and score_rejected"
-        refuse_if(reward_head.is_reward_model(source), f"model.frozen.{key} is a reward model: {advice}")
+        refuse_if(reward_model.is_reward_model(source), f"model.frozen.{key} is a reward model: {advice}")
 
     skeletons, max_length = {}, weights.length_of_run(config)
     for source in dict.fromkeys(filter(None, [policy, reference, *frozen.values()])):
@@ -117,10 +115,10 @@ def check_models(config: DictConfig, n_workers: int, reward: tuple[ModuleType, s
         own, others = ({key: w.shape for key, w in skeletons[each].named_parameters()} for each in (policy, reference))
         refuse_if(own != others, "to follow the policy, model.reference needs the same weights in the same shapes")
     if needs.classifier:
-        reward_head.pad_with_eos(tokenizer, config.model.pad_token, policy)
+        reward_model.pad_with_eos(tokenizer, config.model.pad_token, policy)
     loss = build_for_model(config, skeletons[policy], tokenizer)
     if needs.classifier:
-        reward_head.check_can_be_saved(skeletons[policy], loss)
+        reward_model.check_can_be_saved(skeletons[policy], loss)
     if dimensions := {weight.ndim for weight in loss.parameters() if weight.requires_grad}:
         _check_optimizer(config, dimensions, "train the loss's parameters")
         if (kind := devices.kind_here()).compiles_each_shape and needs.vocab_term:  # they are on the host there
@@ -136,7 +134,7 @@ def check_new_run(config: DictConfig, checked: Checked) -> None:
     for source, model in checked.skeletons.items():
         if (positions := max_positions(model.config)) and checked.max_length > positions:
             raise UserError(f"max_length={config.max_length} is above the {positions} positions of {source.base}")
-        if not checked.needs.classifier and reward_head.is_reward_model(source):
+        if not checked.needs.classifier and reward_model.is_reward_model(source):
             raise UserError(f"{source.adapter or source.base} is a reward model, whose LM head was not trained with it")
     if config.model.policy_dtype == "bfloat16" and not has_adapter(config):
         advice = "For mixed precision, set model.fsdp_policy_mp=bfloat16 in place of model.policy_dtype=bfloat16"
@@ -170,7 +168,7 @@ def _check_route(config: DictConfig) -> None:
             print(f"A {kind.name} would compile for each sampled token, so this run has sample_during_eval=false.")
             config.sample_during_eval = False
     if has_adapter(config):
-        adapters.require("peft", *(["bitsandbytes"] if is_quantized(config) else []))
+        require("adapters", "peft", *(["bitsandbytes"] if is_quantized(config) else []))
 
 
 def _check_model(
@@ -181,7 +179,7 @@ def _check_model(
     if getattr(model_config, "quantization_config", None):
         raise UserError(f"{source.base} is already quantised: name the plain model, with adapter=qlora if need be")
     if source.adapter:
-        adapters.require("peft")
+        require("adapters", "peft")
     model = skeleton(model_config, source.trust_remote_code)
     check_takes_text(model, model_config)
     if config.sample_during_eval and not hasattr(model, "generate"):

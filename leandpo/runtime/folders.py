@@ -1,9 +1,11 @@
-"""The cache folder and the run folder: their names, the lock, and the config that a run folder remembers."""
+"""The cache folder and the run folder: their names, the lock, the config that a run remembers, and its room."""
 
 import copy
 import getpass
+import math
 import os
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -13,14 +15,26 @@ from typing import Any
 from filelock import FileLock, Timeout
 from omegaconf import DictConfig, OmegaConf
 
-from leandpo import checksums, migrate
+from leandpo import checksums, console, migrate
+from leandpo.architecture import count_frozen
+from leandpo.batching import Schedule
 from leandpo.data.prompts import HELD_OUT, TRAINED
 from leandpo.errors import UserError
 from leandpo.files import read_yaml, writing_to
-from leandpo.model.checkpoint_info import CHECKPOINT_INFO, moved_along, newest_checkpoint
-from leandpo.runtime import console
+from leandpo.model.adapters import count_trained, has_adapter
+from leandpo.model.checkpoint_info import (
+    CHECKPOINT_INFO,
+    moved_along,
+    newest_checkpoint,
+    read_progress,
+    remove_unfinished,
+    step_folders,
+)
+from leandpo.model.precision import Precision
+from leandpo.optimizers import optimizer_copies
+from leandpo.provenance import DIFF, OUTSIDE, STARTS
+from leandpo.reference import moves
 from leandpo.runtime.metrics import LOGS, METRICS
-from leandpo.runtime.provenance import DIFF, OUTSIDE, STARTS
 from leandpo.runtime.settings import PLACES, check_same_numbers, defaults_for, escaped, flatten
 
 FORMAT_VERSION = 3
@@ -134,3 +148,48 @@ def with_paths_found(config: DictConfig, run_dir: Path) -> Any:
         if PLACES.fullmatch(key) and not key.endswith(".loader") and found(value) != value:
             OmegaConf.update(config, key, escaped(found(value)))
     return config
+
+
+# ---- How much a run's checkpoints will take, known before it starts
+
+
+def count_saves(schedule: Schedule, every: int, done: int = 0) -> int:
+    """Still to come after `done` examples: one for each update that passes a multiple of `every`, and the last."""
+    count, seen = 0, 0
+    for size in map(len, schedule):
+        seen += size
+        count += seen > done and (seen % every < size or seen == schedule.n_examples)
+    return count
+
+
+def bytes_to_write(
+    config: DictConfig, n_trained: int, n_saves: int, keep: int | None, n_existing: int = 0, n_frozen: int = 0
+) -> int:
+    """The most that the run folder will have grown by. An old checkpoint goes only once the next one is whole."""
+    if config.debug:
+        return 0
+    n_more = min(n_saves, max(1, (keep or math.inf) + 1 - n_existing))
+    n_for_resuming = n_trained * (optimizer_copies(config) + moves(config))
+    if has_adapter(config):  # which is in float32
+        return int(4 * n_more * (n_trained + n_for_resuming))
+    n_models = n_more + bool(n_saves or n_existing)  # policy.pt is one more
+    numbers = n_models * (n_trained + n_frozen) + n_more * n_for_resuming
+    return int(numbers * Precision.of_policy(config.model).weights.itemsize)
+
+
+def check_room(config: DictConfig, skeleton: Any, trains_new_tokens: bool, schedule: Schedule, run_dir: Path) -> None:
+    """Say what the run will write, and refuse it now if it would fill the disk later."""
+    n_trained, n_existing = count_trained(config, skeleton, trains_new_tokens), len(step_folders(run_dir))
+    n_saves = count_saves(schedule, config.eval_every, read_progress(newest_checkpoint(run_dir)).examples)
+    needed, least = (
+        bytes_to_write(config, n_trained, n_saves, keep, n_existing, count_frozen(skeleton))
+        for keep in (config.keep_checkpoints, 1)
+    )
+    remove_unfinished(run_dir)
+    disk = shutil.disk_usage(run_dir)
+    sizes = f"{needed / 1e9:.3g} GB, and {disk.free / 1e9:,.1f} GB are free"
+    if needed > disk.free and disk.total:  # some network file systems do not tell
+        advice = f"{'keep_checkpoints=1 would fit; or make' if least <= disk.free else 'Make'} room"
+        raise UserError(f"the checkpoints in {run_dir} would take {sizes}. {advice}, or choose another local_run_dir")
+    if needed:
+        print(f"Disk: the checkpoints will take {sizes}.")

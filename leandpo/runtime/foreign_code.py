@@ -9,8 +9,8 @@ from pathlib import Path
 
 from hydra.utils import get_method
 
-from leandpo.code_identity import is_library
 from leandpo.errors import UserError
+from leandpo.provenance import is_library
 
 
 def why_not_import(target: str, folders: Sequence[Path]) -> str | None:

@@ -14,21 +14,19 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 from transformers import PreTrainedTokenizerBase
 
-from leandpo import checksums
+from leandpo import checksums, console, provenance
 from leandpo.batching import Schedule, is_online
-from leandpo.code_identity import statements_in
 from leandpo.data.prepared import PROMPTS, PreparedData
 from leandpo.data.prompts import HELD_OUT, TRAINED
 from leandpo.errors import UserError
 from leandpo.files import atomically
 from leandpo.model.checkpoint_info import BESIDE_THE_MODEL, FINAL, check_whole, newest_checkpoint, read_progress
 from leandpo.model.weights import Source, check_base
+from leandpo.provenance import OUTSIDE, Code, statements_in
 from leandpo.redaction import learn_secrets, redacted_tree
 from leandpo.reference import moves
-from leandpo.runtime import console, disk, provenance
 from leandpo.runtime.checks import Checked
-from leandpo.runtime.folders import FORMAT_VERSION
-from leandpo.runtime.provenance import OUTSIDE, Code
+from leandpo.runtime.folders import FORMAT_VERSION, check_room
 from leandpo.runtime.settings import escaped
 
 LIBRARIES = ("leandpo", "torch", "transformers", "datasets", "tokenizers", "peft", "bitsandbytes")
@@ -73,7 +71,7 @@ def make_job(config: DictConfig, checked: Checked, data: PreparedData, cache_dir
         print(f"The run in {run_dir} has already finished.")
         return None
     schedule = Schedule.of(config, len(data.train))
-    disk.check_room(config, checked.skeletons[policy], checked.trains_new_tokens, schedule, run_dir)
+    check_room(config, checked.skeletons[policy], checked.trains_new_tokens, schedule, run_dir)
     _record(config, saved, data, sources, checked, examples)
 
     print(f"Run folder: {run_dir}")

@@ -15,7 +15,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from itertools import count
@@ -26,13 +27,11 @@ import torch
 import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 
-from leandpo import checksums, devices
+from leandpo import checksums, console, devices
 from leandpo.errors import UserError
 from leandpo.files import explaining_file_errors
 from leandpo.redaction import learn_secrets
-from leandpo.runtime import console
 from leandpo.runtime.job import Job
-from leandpo.runtime.signals import STOPPED, catching_stop_signals
 
 START_METHOD = "spawn"
 SAVES_MEMORY = (
@@ -46,6 +45,12 @@ NEED_FREE_SHAPES = ("a lower n_eval_model_samples", "trainer.cp_size", "dry_run=
 SILENT_PEER = re.compile(r"Timed out waiting|wait timeout|(closed|reset) by peer|Application timeout caused pair")
 PIECE = 2**22  # bytes: a store limits the size of one value
 launches = count()  # a sweep launches many times under one torchrun
+# Schedulers warn with SIGUSR1, SIGUSR2 or SIGXCPU, and a terminal that closes sends SIGHUP.
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGHUP, signal.SIGQUIT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, *WARNINGS)
+STOPPED = {128 + number for number in STOP_SIGNALS}  # exit statuses
+GRACE_SECONDS = 5  # for a user's function to return, once the run has been asked to stop
+_caught: list[int] = []
 
 
 def under_torchrun() -> bool:
@@ -251,3 +256,54 @@ def settle_in(n_processes: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // n_processes))
+
+
+# ---- The signals that ask a run to end
+
+
+@contextmanager
+def catching_stop_signals(react: Callable[[], Any] = lambda: None) -> Iterator[list[int]]:
+    """Yields a list, to which a stop signal is added in place of ending the process."""
+
+    def catch(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in _caught:  # pressed again: do not wait for the checkpoint
+            raise KeyboardInterrupt
+        _caught.append(number)
+        react()
+
+    def restore() -> None:
+        _caught.clear()
+        while before:
+            signal.signal(*before.popitem())
+
+    # nohup ignores SIGHUP, and a fork may have its own use for SIGUSR1.
+    ours = [each for each in STOP_SIGNALS if each not in WARNINGS or signal.getsignal(each) == signal.SIG_DFL]
+    before = {number: signal.signal(number, catch) for number in ours}
+    os.register_at_fork(after_in_child=restore)  # a forked process has no use for its parent's handlers
+    try:
+        yield _caught
+    finally:
+        restore()
+
+
+@contextmanager
+def interrupting(seconds: float) -> Iterator[None]:
+    """Around a user's function that may never return. It stays in the main thread, where it can set its own alarms."""
+    is_done = threading.Event()
+
+    def interrupt(*_: Any) -> None:
+        if not is_done.is_set():  # SystemExit passes through the function's own `except Exception`
+            raise SystemExit("it had not returned when the run was stopped, or after half of worker_timeout_secs")
+
+    def watch(deadline: float) -> None:
+        while not is_done.wait(0.5):
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS) if _caught else deadline
+            if time.monotonic() > deadline:
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGRTMIN)
+
+    signal.signal(signal.SIGRTMIN, interrupt)
+    threading.Thread(target=watch, args=[time.monotonic() + seconds], daemon=True).start()
+    try:
+        yield
+    finally:
+        is_done.set()

@@ -1,4 +1,4 @@
-"""Where a run's records go: files in its folder, the console and wandb. No failure here ends a run."""
+"""What a run tells: what it will do, and then its records, in files, the console and wandb. No failure here ends it."""
 
 import json
 import shlex
@@ -11,15 +11,65 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
+from leandpo import devices
+from leandpo.architecture import head_of
+from leandpo.batching import Batches, n_tokens
+from leandpo.data.prepared import Examples
 from leandpo.files import atomically, flush, sound_lines
+from leandpo.loss_api import Loss, Needs
+from leandpo.model.adapters import has_adapter
+from leandpo.model.precision import Precision
+from leandpo.optimizers import count_warmup
+from leandpo.parallel import World
 from leandpo.redaction import redacted, redacted_tree
 from leandpo.runtime.metrics import BY_EXAMPLE, LOGS, METRICS, SAMPLES, Table
 
 AXIS = "counters/examples"
+
+
+def describe_run(config: DictConfig, world: World, batches: Batches) -> None:
+    """The devices, the precision and the updates, with a hint for each setting that wastes the devices."""
+    device, schedule = world.device, batches.schedule
+    dtype = Precision.of_policy(config.model).compute
+    in_tf32 = dtype == torch.float32 and devices.uses_tf32(device)
+    precision = "float32 with TF32" if in_tf32 else str(dtype).removeprefix("torch.")
+    world.say(f"Workers: {world.mesh.size()} x {devices.name_of(device)}, computing in {precision}.")
+    if dtype == torch.float32 and devices.has_bfloat16_kernels(device):
+        world.say("model.fsdp_policy_mp=bfloat16 is faster, and checks at its start whether it suits this model.")
+    if dtype != torch.float32 and devices.emulates_bfloat16(device):
+        world.say("This GPU only emulates bfloat16: float32 is faster on it, and more exact.")
+    if (n_idle := (world.dp_size - config.batch_size) * world.cp_size) > 0:
+        world.say(f"batch_size={config.batch_size} counts over all workers, so {n_idle} of them get no example.")
+    if not batches:
+        return world.say("Updates: none, so this run only evaluates.")
+
+    amount = f"{schedule.n_examples:,} {'prompts' if batches.samples_online else 'examples'}"
+    if batches.samples_online or type(batches) is Batches:  # a fork's may draw any examples
+        examples, (n_epochs, rest) = batches.examples, divmod(schedule.n_examples, schedule.epoch_size)
+        tokens = examples.lengths.sum(1) if isinstance(examples, Examples) else np.array(list(map(n_tokens, examples)))
+        total = n_epochs * tokens.sum() + tokens[schedule.shuffle(n_epochs)[:rest]].sum()
+        amount += f" and {'at most ' if batches.samples_online else ''}{total:,} tokens"
+    world.say(f"Updates: {len(batches):,} at batch size {schedule.full_batch_size:,}, on {amount}.")
+    n_warmup = count_warmup(config, len(batches))
+    warmup = f"after a warm-up of {n_warmup:,} update{'s' * (n_warmup > 1)}" if n_warmup else "with no warm-up"
+    world.say(f"Learning rate: {config.lr:g} for {config.optimizer}, {config.lr_schedule} {warmup}.")
+
+
+def describe_parameters(config: DictConfig, model: PreTrainedModel, loss: Loss) -> str:
+    weights = {weight for weight in model.parameters() if weight.requires_grad}
+    if not Needs(loss).logps:  # the LM head never runs, so it learns only if it is tied to the embeddings
+        weights -= set(head_of(model).parameters()) - set(model.get_input_embeddings().parameters())
+    text = f"Trained parameters: {sum(weight.numel() for weight in weights):,}"
+    text += f", with adapter={config.adapter.name}" if has_adapter(config) else ""
+    n_of_loss = sum(weight.numel() for weight in loss.parameters() if weight.requires_grad)
+    return f"{text}, and {n_of_loss:,} in the loss." if n_of_loss else f"{text}."
 
 
 class Log:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from leandpo.batching import MicroBatch
-from leandpo.data.records import stable_hash
+from leandpo.checksums import stable_hash
 from leandpo.errors import UserError
 from leandpo.parallel import gather_by_example
 

@@ -22,8 +22,9 @@ import torch.distributed as dist
 import transformers
 from torch import Tensor
 
-from leandpo import checksums, code_identity, devices, migrate
+from leandpo import checksums, devices, migrate, provenance
 from leandpo.batching import Batches
+from leandpo.console import progress_of
 from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.files import atomically
@@ -32,17 +33,16 @@ from leandpo.model.adapters import adapter_identity
 from leandpo.model.precision import Precision, has_exact_keys
 from leandpo.model.weights import Source
 from leandpo.parallel import gather
-from leandpo.progress import progress_of
+from leandpo.provenance import added_by_fork
 from leandpo.runtime.folders import make_folder
 from leandpo.runtime.job import Job
-from leandpo.runtime.provenance import added_by_fork
 from leandpo.runtime.settings import added_keys
 
 KEY_BYTES = 16
 # How far rounding alone may move a sample's values, as a share of their norm.
 EXACT, ROUNDED = 2e-4, 1e-2  # in float32; with TF32 or half precision
 # Now, as it was imported: the files may be edited later.
-FORWARD_PASS = "".join(code_identity.edits([code_identity.FORWARD_PASS])) or "released"
+FORWARD_PASS = "".join(provenance.edits([provenance.FORWARD_PASS])) or "released"
 SCHEMA = pa.schema({"key": pa.binary(KEY_BYTES), "logps": pa.list_(pa.float32())})
 Batch = tuple[list[Example], bool]  # a global batch, and whether it is for training
 Score = Callable[[list[Example], bool], list[np.ndarray]]  # to each example's values. All workers have to call it

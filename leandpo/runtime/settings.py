@@ -15,13 +15,16 @@ from leandpo.redaction import MARK, redacted_tree
 
 # The least that each may be. A whole number here asks for a whole number.
 LEAST = {
-    **dict.fromkeys(["seed", "n_epochs", "n_examples", "n_eval_model_samples"], 0),
+    **dict.fromkeys(["seed", "n_epochs", "n_examples", "n_eval_examples", "n_eval_model_samples"], 0),
+    **dict.fromkeys(["n_preview_examples", "n_test_prompts", "judge.max_retries"], 0),
     **dict.fromkeys(["batch_size", "gradient_accumulation_steps", "micro_batch_tokens", "sampling_tokens"], 1),
     **dict.fromkeys(["n_workers", "fsdp_port", "worker_timeout_secs", "trainer.cp_size", "adapter.r"], 1),
     **dict.fromkeys(["eval_every", "eval_batch_size", "keep_checkpoints", "reference_update.every"], 1),
+    **dict.fromkeys(["max_prompt_length", "max_new_tokens", "online.max_new_tokens"], 1),
+    **dict.fromkeys(["n_prompts", "judge.n_parallel"], 1),
+    **dict.fromkeys(["max_length", "max_responses", "n_samples", "online.n_samples"], 2),
     **dict.fromkeys(["lr", "loss_lr", "weight_decay", "warmup_steps", "max_grad_norm"], 0.0),
     **dict.fromkeys(["reference_update.rate", "adapter.alpha", "adapter.dropout", "minimum_log_interval_secs"], 0.0),
-    "max_length": 2,
 }
 NULLABLE = ("n_epochs", "max_grad_norm", "sampling_tokens")  # like every key whose default is null
 # A resumed run may change these, and what is under them: the updates stay the same, up to rounding.
@@ -96,8 +99,8 @@ def defaults_for(config: DictConfig) -> dict[str, Any]:
     return defaults | {"adapter": _keys_in(CONFIG_FOLDER / f"adapter/{adapter}.yaml")}
 
 
-def check_values(config: DictConfig) -> None:
-    for key, default in declared_keys().items():
+def check_values(config: DictConfig, config_name: str = "config") -> None:
+    for key, default in declared_keys(config_name).items():
         group = key.partition(".")[0]
         if group != key and not isinstance(config[group], DictConfig):
             raise UserError(f"{group} is a group of keys, such as {key}")

@@ -19,10 +19,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from leandpo.errors import CONTROL, UserError
 from leandpo.runtime.folders import default_name, file_name, get_local_dir
-from leandpo.runtime.launch import describe, run_processes, under_torchrun
+from leandpo.runtime.launch import STOPPED, describe, run_processes, under_torchrun
 from leandpo.runtime.metrics import METRICS
 from leandpo.runtime.settings import escaped, resolve
-from leandpo.runtime.signals import STOPPED
 
 
 class Runs:

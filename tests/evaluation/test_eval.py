@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 import eval as eval_script
 from leandpo.errors import UserError
 from leandpo.evaluation import policies
-from leandpo.model import adapters, quantization
+from leandpo.model import adapters
 
 LENGTH, SPREAD = "reward_function=evaluating.length", "reward_function=evaluating.spread"
 
@@ -41,7 +41,7 @@ def test_the_kl_of_a_checkpoint_equals_the_plain_forward(setting, run, tiny):
     if setting == "adapter=qlora":  # the reference is the rounded base
         adapters.merge_adapter(policy := plain_model(tiny()), folder / "LATEST")
         for block in reference.requires_grad_(False).model.layers:
-            quantization.quantize(block, torch.float32)
+            adapters.quantize(block, torch.float32)
     else:
         policy = AutoModelForCausalLM.from_pretrained(folder / "LATEST")
     for line in samples_of(folder, temperature=0.0):

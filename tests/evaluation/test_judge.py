@@ -8,7 +8,7 @@ from judge_server import judge_server
 from leandpo.data.prompts import Prompt
 from leandpo.errors import UserError
 from leandpo.evaluation.judge import Judge, points_for_a
-from leandpo.evaluation.memo import Memo
+from leandpo.evaluation.work import Memo
 
 KEY, TIE = "sk-test-0123456789abcdef", "Verdict: tie"
 

@@ -13,8 +13,8 @@ from transformers import PreTrainedTokenizerFast
 from leandpo.data.prompts import Prompt
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.evaluation.intervals import summarize
-from leandpo.evaluation.memo import Memo
 from leandpo.evaluation.policies import Policy, Sample, TokenizedPrompt
+from leandpo.evaluation.work import Memo
 from leandpo.model.weights import Source
 
 GOING = [list(tokens) for length in range(4) for tokens in itertools.product([1, 2, 3], repeat=length)]

@@ -14,8 +14,8 @@ from stored_runs import RECORD, unpacked
 
 from leandpo.errors import UserError
 from leandpo.evaluation import plots, tables
-from leandpo.evaluation.groups import make_labels
 from leandpo.evaluation.plots import draw as really_draw
+from leandpo.evaluation.results import make_labels
 from leandpo.runtime.metrics import read_by_example
 
 RULE, A, B = "reward_function=evaluating.spread", "dpo β=0.1", "dpo β=0.5"

@@ -7,7 +7,7 @@ from helpers import compose
 
 from leandpo.data.prompts import Prompt
 from leandpo.errors import UserError
-from leandpo.evaluation.reward_function import reward_from
+from leandpo.evaluation.rewards import reward_from
 
 
 def user(text):

@@ -15,8 +15,7 @@ from scripts import Script, wait_for
 
 from leandpo import devices
 from leandpo.errors import UserError
-from leandpo.evaluation.memo import FILE_NAME, Memo
-from leandpo.evaluation.workers import workers
+from leandpo.evaluation.work import FILE_NAME, Memo, workers
 from leandpo.runtime import launch
 
 CLAIMED = []

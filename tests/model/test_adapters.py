@@ -21,7 +21,7 @@ from transformers import BitsAndBytesConfig
 
 import trainers
 from leandpo.errors import UserError
-from leandpo.model import adapters, loading, quantization
+from leandpo.model import adapters, loading
 from leandpo.parallel import local
 from merge import merge
 
@@ -152,7 +152,7 @@ def test_an_adapter_remembers_the_archive_under_it(run, tiny):
 
 def test_dbrx_dequantises_each_stack_of_experts_once(tiny, monkeypatch):
     scorer = probed_scorer(tiny("dbrx"))
-    quantization.quantize(scorer.model.requires_grad_(False).transformer.blocks[0], torch.float32)
+    adapters.quantize(scorer.model.requires_grad_(False).transformer.blocks[0], torch.float32)
     shapes, dequantize = [], functional.dequantize_4bit
     monkeypatch.setattr(
         functional, "dequantize_4bit", lambda w, state: shapes.append(state.shape) or dequantize(w, state)
@@ -265,7 +265,7 @@ def test_what_cannot_work_is_refused_before_loading(run, monkeypatch, tiny, no_w
         run("adapter=lora", "adapter.target_modules=[q_proj,k_prj]")
     with pytest.raises(UserError, match="no layer named gate_up_proj"):
         run("adapter=qlora", "adapter.target_modules=[gate_up_proj]", f"model.name_or_path={tiny('mixtral')}")
-    monkeypatch.setattr(adapters, "find_spec", lambda name: None)
+    monkeypatch.setattr("leandpo.errors.find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"peft and bitsandbytes.*\[adapters\]"):
         run("adapter=qlora")
 

@@ -15,7 +15,7 @@ from leandpo.batching import Batches
 from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.probe import why_not_packed
-from leandpo.runtime import opening
+from leandpo.runtime.log import describe_run
 
 MIXED = "model.fsdp_policy_mp=bfloat16"
 
@@ -82,7 +82,7 @@ def test_a_run_names_its_device_and_what_wastes_it(capability, settings, expecte
     config, said = compose(settings), []
     world = SimpleNamespace(device=torch.device("cuda"), dp_size=4, cp_size=1, say=said.append)
     world.mesh = SimpleNamespace(size=lambda: 4)
-    opening.check_and_describe(SimpleNamespace(config=config), world, Batches([Example([1], [[2]])], config))
+    describe_run(config, world, Batches([Example([1], [[2]])], config))
     assert "\n".join(said).startswith(f"Workers: 4 x Card, computing in {expected}")
 
 

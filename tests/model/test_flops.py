@@ -9,9 +9,9 @@ from scoring import (
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig
 
+from leandpo.architecture import skeleton
 from leandpo.examples import Example
 from leandpo.model import flops
-from leandpo.model.classes import skeleton
 from leandpo.model.flops import Flops
 
 

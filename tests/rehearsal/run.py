@@ -31,8 +31,7 @@ from leandpo.data.prepared import PreparedData
 from leandpo.examples import Example
 from leandpo.model import loading, precision
 from leandpo.model.precision import Precision, has_exact_keys
-from leandpo.planning import plan
-from leandpo.runtime import launch
+from leandpo.runtime import dry_run, launch
 from leandpo.runtime.checks import check_config
 from leandpo.runtime.job import Job
 from rehearsal import fake_cuda, stand_ins
@@ -61,7 +60,7 @@ MEMORY_TOLERANCE = 0.10
 @dataclass
 class Rehearsal:
     config: Any
-    plan: plan.Plan  # the dry run's, for the same command without sampling
+    plan: dry_run.Plan  # the dry run's, for the same command without sampling
     phases: list[Phase]
     micro_batches: int  # the most in an update
     useful_flops: float  # of the median batch's forward pass
@@ -143,7 +142,7 @@ def rehearse(
         return results[0]
 
 
-def _train(meter: Meter, planned: plan.Plan, report: Callable[[Rehearsal], None], job: Job) -> None:
+def _train(meter: Meter, planned: dry_run.Plan, report: Callable[[Rehearsal], None], job: Job) -> None:
     config, data, size = job.config, job.data, job.config.batch_size
     schedule = Schedule(len(data.train), len(data.train), size, config.seed)
     batches = [[data.train[index] for index in indices] for indices in schedule if len(indices) == size]

@@ -18,7 +18,7 @@ from helpers import Run
 from resuming import FSDP, have_ended
 from scripts import Script, n_records, truncate, wait_for, zero
 
-from leandpo.runtime.signals import STOP_SIGNALS, STOPPED
+from leandpo.runtime.launch import STOP_SIGNALS, STOPPED
 
 SETTINGS = ["n_epochs=2", "batch_size=3", "eval_every=6", "optimizer=AdamW", "lr=2e-3", "minimum_log_interval_secs=0"]
 LAYOUTS = {"one worker": [], "FSDP": FSDP, "LoRA": ["adapter=lora", "n_workers=2"]}

@@ -29,8 +29,8 @@ from transformers import AutoModelForCausalLM
 
 import train
 import trainers
-from leandpo.cli import one_line_errors
 from leandpo.errors import UserError
+from utils import one_line_errors
 
 
 def test_out_of_memory_names_what_helps(run, monkeypatch):

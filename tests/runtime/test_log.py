@@ -12,11 +12,11 @@ import torch
 from helpers import compose
 from resuming import SIX, cut_back
 
-from leandpo import progress
+from leandpo import console, progress
 from leandpo.batching import Schedule, n_tokens
 from leandpo.data.splits import DataSource, from_hub
 from leandpo.model import flops
-from leandpo.runtime import console, metrics
+from leandpo.runtime import metrics
 from leandpo.runtime.metrics import ROWS_PER_HEADER, Table
 
 

@@ -17,9 +17,8 @@ from resuming import assert_identical, cut_back
 from scripts import Script
 
 import trainers
-from leandpo import redaction
+from leandpo import provenance, redaction
 from leandpo.errors import UserError
-from leandpo.runtime import provenance
 from repeat import prepare_repeat
 
 # Put together here, so that this file holds nothing that looks like a secret.

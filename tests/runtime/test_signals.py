@@ -10,7 +10,7 @@ from resuming import FSDP, assert_identical
 from scripts import Script, n_records, wait_for
 
 import trainers
-from leandpo.runtime import signals
+from leandpo.runtime import launch
 
 LONG = ["batch_size=2", "n_epochs=2", "minimum_log_interval_secs=0"]
 
@@ -72,13 +72,13 @@ def test_a_log_or_wandb_that_fails_costs_no_update_and_no_line(run, unbroken, mo
     assert printed.count("wandb failed") == printed.count("Its lines wait in memory") == 1
 
 
-@pytest.mark.parametrize("number", signals.WARNINGS, ids=lambda number: number.name)
+@pytest.mark.parametrize("number", launch.WARNINGS, ids=lambda number: number.name)
 def test_every_signal_that_asks_a_job_to_end_saves_first(number, arguments, unbroken, tmp_path):
     is_to_a_worker = number == signal.SIGUSR2
     script = Script(arguments(*LONG, *FSDP * is_to_a_worker, "local_run_dir=null"))
     wait_for(lambda: sum(map(n_records, tmp_path.glob("cache/*/*_dpo_*"))) > 1)
     os.kill(script.workers()[1] if is_to_a_worker else script.pid, number)
-    assert script.wait().status in signals.STOPPED and not script.err
+    assert script.wait().status in launch.STOPPED and not script.err
     (folder,) = tmp_path.glob("cache/*/*_dpo_*")
     assert_saved_its_last_update(folder)
     if number == signal.SIGUSR1:

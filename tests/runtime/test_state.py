@@ -16,10 +16,10 @@ from torch.distributed.checkpoint import FileSystemReader
 
 import train
 import trainers
-from leandpo.cli import one_line_errors
 from leandpo.errors import UserError
 from leandpo.runtime.state import State
 from trainers import BasicTrainer
+from utils import one_line_errors
 
 
 def own(kind):

@@ -36,12 +36,13 @@ from safetensors import safe_open
 from torch import Tensor
 
 import train
+from leandpo import console
 from leandpo.errors import UserError
 from leandpo.examples import Example
 from leandpo.files import CONFIG_FOLDER
 from leandpo.model.adapters import import_peft
 from leandpo.probe import blaming_the_model
-from leandpo.runtime import console, launch
+from leandpo.runtime import launch
 from leandpo.runtime.checks import trainer_class
 from leandpo.runtime.job import Job
 from sweeps.tiny_models import CLASSES, one_line, save_tiny_model

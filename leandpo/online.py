@@ -1,38 +1,169 @@
-"""One more source of batches: sample from the policy, score the samples, and give the loss the kind that it takes."""
+"""Training on the policy's own samples. Nothing imports this unless online.n_samples is set.
 
+Before the run, the data's distinct prompts are checked and tokenised. At each update, `OnlineBatches` samples from the
+policy, scores the samples, and gives the loss the kind of example that it takes.
+"""
+
+import json
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
 from leandpo import devices, migrate
 from leandpo.batching import Batches, in_batches
 from leandpo.chat_template import stop_token_ids
-from leandpo.data.prompts import TokenizedPrompt
-from leandpo.data.records import PAIR_SCORES
-from leandpo.errors import UserError
+from leandpo.checksums import short_hash
+from leandpo.data.layouts import MAX_RESPONSES
+from leandpo.data.prepared import PROMPTS, PreparedData, build_once
+from leandpo.data.prompts import (
+    Prompt,
+    TokenizedPrompt,
+    default_new_tokens,
+    encode_prompts,
+    in_order,
+    read_sides,
+    save_prompts,
+)
+from leandpo.data.records import PAIR_SCORES, with_template
+from leandpo.data.splits import find_datasets
+from leandpo.data.tokenization import Encoder, Tokenizer
+from leandpo.data.values import Skip, number, plain_name
+from leandpo.errors import UserError, refuse_if
+from leandpo.evaluation.rewards import Reward, reward_from
 from leandpo.examples import Example
 from leandpo.loss_api import Loss, Needs
 from leandpo.model.checkpoint_info import Progress
-from leandpo.online.prompts import Asked, columns_of, reward_of
+from leandpo.model.weights import length_of_run
 from leandpo.parallel import World, gather
 from leandpo.probe import blaming_the_model
 from leandpo.runtime.job import REWARD_FAILED, Job
+from leandpo.runtime.launch import interrupting
 from leandpo.runtime.reference_cache import Score
-from leandpo.runtime.signals import interrupting
 from leandpo.sampling import Continuation
 
+ASKED = "asked.jsonl"  # a line for each training prompt, then one for each that is evaluated on
 TRAINING, EVALUATION = 1, 2  # streams of random numbers
 Samples = list[list[Continuation]]  # by prompt
+
+
+def reward_of(config: DictConfig, device: torch.device = devices.HOST) -> Reward:
+    """A reward model's weights load when it first scores."""
+    options = {**config.online, "batch_size": config.online.n_samples, "model": config.model}
+    try:
+        reward = reward_from(OmegaConf.create(options), device)
+    except UserError as error:  # it names the keys as eval.py has them
+        message = re.sub(r"(?<![^ ])reward_(function|model|label|input|dtype)\b", r"online.\g<0>", str(error))
+        raise UserError(message) from None
+    if not reward:
+        raise UserError("online training needs online.reward_function=<module.function> or online.reward_model=<model>")
+    return reward
+
+
+def check(config: DictConfig, needs: Needs, encoder: Encoder) -> None:
+    online, loss = config.online, f"loss={config.loss.name}"
+    if online.n_samples > MAX_RESPONSES:
+        raise UserError(f"online.n_samples is limited to {MAX_RESPONSES:,}")
+    if type(online.temperature) not in (int, float) or not 0 < online.temperature < np.inf:
+        raise UserError("online.temperature must be a number above 0, or a prompt's samples would all be the same")
+    n_new = online.max_new_tokens or 0
+    if encoder.cuts and encoder.max_prompt_length + n_new > encoder.max_length:
+        lengths = f"max_prompt_length={encoder.max_prompt_length} and online.max_new_tokens={n_new}"
+        raise UserError(f"{lengths} need {encoder.max_prompt_length + n_new} tokens: lower one, or raise max_length")
+    refuse_if(needs.classifier, f"{loss} trains a classifier, which cannot sample: leave online.n_samples out")
+    refuse_if(needs.token_columns, f"{loss} reads {', '.join(needs.token_columns)} for each token, which samples lack")
+    if config.max_responses is not None or config.score_turns != "last":
+        raise UserError("max_responses and score_turns apply to the data's responses, which go unread online")
+    reward_of(config)
+
+
+def columns_of(prompt: Prompt, needs: Needs) -> dict[str, float]:
+    """Those that the loss reads from the row. The others come with the samples."""
+    of_samples = ("label",) if needs.data == "unpaired" else PAIR_SCORES if needs.data == "pairs" else ()
+    try:
+        return {name: number(prompt.row, plain_name(name)) for name in needs.columns if name not in of_samples}
+    except (Skip, UserError) as error:
+        raise UserError(f"the loss cannot read the row of {prompt.followed_by('')[-60:]!r}: {error.args[0]}") from None
+
+
+def prepare_prompts(config: DictConfig, tokenizer: Tokenizer, needs: Needs, cache_dir: Path) -> PreparedData:
+    """As an entry of the token cache, whose examples have stand-ins for the longest responses that may be drawn.
+
+    Those are stretches of the prompts' text. They give the sampler its length, and serve the dry run and the
+    check of bfloat16.
+    """
+    encoder, n_new = Encoder.of(config, tokenizer, length_of_run(config)), config.online.max_new_tokens
+    check(config, needs, encoder)
+    datasets = [with_template(splits, encoder) for splits in find_datasets(config, cache_dir)]
+    training, held_out = read_sides(datasets)
+    if training and not any(prompt.text for prompt in training):
+        raise UserError(
+            f"every prompt of {config.datasets} is empty: to ask whole texts, set columns: {{prompt: text}}"
+        )
+
+    # A short run tokenises only the prompts that it will reach.
+    length = encoder.max_length
+    encode = partial(encode_prompts, encoder, max_new_tokens=n_new, positions=length, room=length)
+    ordered = in_order(training, config.seed) if config.shuffle else training
+    max_skipped = max(splits[0].source.max_skipped for splits in datasets)
+    train = encode(ordered, config.n_examples or len(ordered), max_skipped=max_skipped)
+    evaluated = encode(in_order(held_out), config.n_eval_examples)
+    refuse_if(not train, f"{config.datasets} has no training prompt")
+    questions = train + evaluated
+    for question in questions:
+        columns_of(question.prompt, needs)
+
+    # Of all prompts in the files' order, so that it is the same for every seed and length of run.
+    asked = [*training, *(question.prompt for question in evaluated)]
+    reading = ascii([sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, [q.tokens for q in evaluated]])
+    digest = short_hash("\n".join([reading, *(prompt.as_line(with_row=True) for prompt in asked)]).encode())
+    n_new = n_new or default_new_tokens(encoder, asked)
+    n_responses = {"list": config.online.n_samples, "chosen": 1}.get(needs.data, 2)
+    lines = "".join(question.prompt.as_line(with_row=True) for question in questions)
+
+    def build(folder: Path) -> None:
+        tokens = np.concatenate([each.tokens for each in questions], dtype=np.int32)
+        np.resize(tokens, max(len(tokens), n_responses * n_new)).tofile(folder / "tokens.bin")
+        lengths = np.array([len(each.tokens) for each in questions])
+        table = np.zeros(len(questions), [("spans", np.int64, (1 + n_responses, 2)), ("columns", [])])
+        table["spans"][:, 0] = np.stack([lengths.cumsum() - lengths, lengths], 1)
+        table["spans"][:, 1:] = [(index * n_new, n_new) for index in range(n_responses)]
+        table["spans"][:, 1:, 1] = np.minimum(n_new, length - lengths)[:, None]
+        np.save(folder / "train.npy", table[: len(train)])
+        np.save(folder / "eval.npy", table[len(train) :])
+        (folder / ASKED).write_text(lines)
+        save_prompts(folder / PROMPTS, held_out, [each.prompt.id for each in train])
+
+    key = [lines, [each.tokens for each in questions], len(train), held_out, n_responses, n_new, length]
+    entry = cache_dir.resolve() / "tokens" / f"online-{short_hash(ascii(key).encode())}"
+    build_once(entry, build)
+    print(f"Data: {len(train):,} training and {len(evaluated):,} evaluation prompts, kept in {entry}", flush=True)
+    return PreparedData.at(entry, digest, len(evaluated))
+
+
+class Asked:
+    """A worker's view of the prompts behind `data.train` and then `data.eval`, which it parses as it needs them."""
+
+    def __init__(self, data: Any) -> None:
+        self.data, self.lines = data, (data.entry / ASKED).read_bytes().splitlines()
+
+    def __getitem__(self, index: int) -> TokenizedPrompt:
+        n_train = len(self.data.train)
+        example = self.data.train[index] if index < n_train else self.data.eval[index - n_train]
+        return TokenizedPrompt(Prompt(**json.loads(self.lines[index])), example.prompt)
 
 
 class OnlineBatches(Batches):
@@ -58,10 +189,10 @@ class OnlineBatches(Batches):
         self.stops, self.n_new = stop_token_ids(job.tokenizer), job.data.longest_response
 
     def starting_at(self, update: int) -> Iterator[list[Example]]:
-        for number, indices in islice(enumerate(self.schedule.indices(self.order)), update, None):
+        for later, indices in islice(enumerate(self.schedule.indices(self.order)), update, None):
             devices.restart_peak_memory(self.world.device)
             self.started = time.perf_counter()
-            yield self.make([self.asked[index] for index in indices], number)
+            yield self.make([self.asked[index] for index in indices], later)
 
     def held_out(self, examples: Sequence[Example]) -> list[Example]:
         """Every evaluation draws the same random numbers, so a change in its figures is a change in the model."""
