@@ -24,13 +24,11 @@ from helpers import (
     weights_in,
 )
 from resuming import FSDP, SIX, assert_identical, have_ended
-from scripts import Script, n_records, wait_for
+from scripts import Script, n_records, start, wait_for
 from transformers import AutoModelForCausalLM
 
-import train
 import trainers
 from leandpo.errors import UserError
-from utils import one_line_errors
 
 
 def test_out_of_memory_names_what_helps(run, monkeypatch):
@@ -61,20 +59,6 @@ def test_a_rank_without_a_local_rank_is_not_taken_for_torchrun(size, run, monkey
     monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", str(size))
     with pytest.raises(UserError, match="start train.py with torchrun") if size > 1 else nullcontext():
         assert run("n_examples=7").weights()
-
-
-def as_a_script(arguments):
-    """train.py's process without its seconds of imports. Nothing has run in it, so it can fork its workers."""
-    multiprocessing.current_process()._config["daemon"] = False
-    helpers.launch.START_METHOD = "fork"
-    with one_line_errors():
-        train.run(helpers.compose(arguments))
-
-
-def start(arguments):
-    process = multiprocessing.get_context("forkserver").Process(target=as_a_script, args=(arguments,))
-    process.start()
-    return process
 
 
 def workers_of(process):

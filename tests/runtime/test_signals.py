@@ -3,27 +3,13 @@
 import os
 import signal
 
-import helpers
 import pytest
 from helpers import Run
-from resuming import FSDP, assert_identical
+from resuming import FSDP, LONG, assert_identical, assert_saved_its_last_update
 from scripts import Script, n_records, wait_for
 
 import trainers
 from leandpo.runtime import launch
-
-LONG = ["batch_size=2", "n_epochs=2", "minimum_log_interval_secs=0"]
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, tiny, pairs):
-    folder = tmp_path_factory.mktemp("unbroken")
-    return helpers.run(helpers.small_run(tiny(), pairs, folder / "cache", folder / "run", *LONG))
-
-
-def assert_saved_its_last_update(folder):
-    (checkpoint,) = folder.glob("step-*")
-    assert checkpoint.name == f"step-{Run(folder).series('counters/examples')[-1]}"
 
 
 @pytest.mark.parametrize("number, layout", [(signal.SIGINT, []), (signal.SIGTERM, FSDP)], ids=str)

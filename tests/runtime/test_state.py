@@ -1,6 +1,5 @@
 """A resumed run equals an unbroken one, on any layout and with a fork's own state."""
 
-import multiprocessing
 import resource
 import shutil
 from fractions import Fraction
@@ -14,12 +13,10 @@ from helpers import assert_same_run, weights_in
 from resuming import FSDP, SIX, TP, assert_identical, cut_back
 from torch.distributed.checkpoint import FileSystemReader
 
-import train
 import trainers
 from leandpo.errors import UserError
 from leandpo.runtime.state import State
 from trainers import BasicTrainer
-from utils import one_line_errors
 
 
 def own(kind):
@@ -177,20 +174,6 @@ def test_a_full_disk_spares_the_last_checkpoint(limit, run, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert {path.name for path in (tmp_path / "cut").iterdir() if path.is_dir()} == {"step-7"}
     assert_identical(run(*settings), unbroken)
-
-
-def as_a_script(arguments):
-    """train.py's process without its seconds of imports. Nothing has run in it, so it can fork its workers."""
-    multiprocessing.current_process()._config["daemon"] = False
-    helpers.launch.START_METHOD = "fork"
-    with one_line_errors():
-        train.run(helpers.compose(arguments))
-
-
-def start(arguments):
-    process = multiprocessing.get_context("forkserver").Process(target=as_a_script, args=(arguments,))
-    process.start()
-    return process
 
 
 def stored_for_resuming(checkpoint):

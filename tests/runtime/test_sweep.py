@@ -10,24 +10,11 @@ import sys
 import helpers
 import pytest
 from helpers import ROOT, Run
-from resuming import FSDP, assert_identical
+from resuming import FSDP, LONG, assert_identical, assert_saved_its_last_update
 from scripts import Script, n_records, wait_for
 
 import trainers
 from leandpo.runtime.sweep import command_for
-
-LONG = ["batch_size=2", "n_epochs=2", "minimum_log_interval_secs=0"]
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, tiny, pairs):
-    folder = tmp_path_factory.mktemp("unbroken")
-    return helpers.run(helpers.small_run(tiny(), pairs, folder / "cache", folder / "run", *LONG))
-
-
-def assert_saved_its_last_update(folder):
-    (checkpoint,) = folder.glob("step-*")
-    assert checkpoint.name == f"step-{Run(folder).series('counters/examples')[-1]}"
 
 
 def test_the_advice_of_a_stopped_sweep_resumes_it(arguments, unbroken, tmp_path):

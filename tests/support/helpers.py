@@ -3,6 +3,7 @@
 import functools
 import json
 import multiprocessing
+import os
 import pickle
 import random
 import re
@@ -29,6 +30,7 @@ ROOT = Path(__file__).parents[2]
 REAL_DATA = ROOT.parent / "shared" / "data"
 needs_real_data = pytest.mark.skipif(not REAL_DATA.exists(), reason="no real data beside the checkout")
 launch.START_METHOD = "forkserver"
+os.fsync = lambda _: None  # only a power cut would show it, and it is a tenth of a small run
 # What a run prints and writes must not depend on what you have left uncommitted.
 _changes = provenance.uncommitted_changes
 provenance.uncommitted_changes = lambda: "" if provenance.ROOT == ROOT else _changes()

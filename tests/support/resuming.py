@@ -5,11 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+from helpers import Run
 
 FSDP = ["trainer=FSDPTrainer", "n_workers=2"]
 TP = ["trainer=TensorParallelTrainer", "n_workers=2"]
 # Six updates over two epochs, with optimiser state and a schedule that a resumed run has to get right.
 SIX = ["n_epochs=2", "eval_every=7", "optimizer=AdamW", "lr=2e-3", "+optimizer_kwargs.eps=1e-3", "lr_schedule=cosine"]
+LONG = ["batch_size=2", "n_epochs=2", "minimum_log_interval_secs=0"]  # enough to be stopped half-way
 
 
 def cut_back(run, examples, folder):
@@ -28,6 +30,11 @@ def assert_identical(actual, expected):
 
     assert untimed(actual) == untimed(expected)
     assert all(torch.equal(weight, actual.weights()[name]) for name, weight in expected.weights().items())
+
+
+def assert_saved_its_last_update(folder):
+    (checkpoint,) = folder.glob("step-*")
+    assert checkpoint.name == f"step-{Run(folder).series('counters/examples')[-1]}"
 
 
 def have_ended(pids):

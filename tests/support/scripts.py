@@ -13,6 +13,9 @@ from pathlib import Path
 
 import helpers
 
+import train
+from utils import one_line_errors
+
 
 def as_in_a_terminal():
     """Tests that run in the background, or under nohup, inherit these as ignored."""
@@ -85,6 +88,20 @@ class Script:
         (line,) = [line for line in self.out.splitlines() if "To go on: " in line]
         python, script, *arguments = shlex.split(line.partition("To go on: ")[2])
         return Script(arguments, script, self.cwd).wait()
+
+
+def as_a_script(arguments):
+    """train.py's process without its seconds of imports. Nothing has run in it, so it can fork its workers."""
+    multiprocessing.current_process()._config["daemon"] = False
+    helpers.launch.START_METHOD = "fork"
+    with one_line_errors():
+        train.run(helpers.compose(arguments))
+
+
+def start(arguments):
+    process = multiprocessing.get_context("forkserver").Process(target=as_a_script, args=(arguments,))
+    process.start()
+    return process
 
 
 def wait_for(condition, seconds=120):
