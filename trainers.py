@@ -42,7 +42,13 @@ from leandpo.model.flops import Flops, peak_rate
 from leandpo.model.loading import load_scorer
 from leandpo.model.precision import Precision, check_precision
 from leandpo.model.weights import Source
-from leandpo.optimizers import NEED_WHOLE_WEIGHTS, build_optimizer, gradients_of, set_learning_rates
+from leandpo.optimizers import (
+    NEED_WHOLE_WEIGHTS,
+    add_loss_parameters,
+    build_optimizer,
+    gradients_of,
+    set_learning_rates,
+)
 from leandpo.parallel import World, gather, gather_by_example, global_norm, largest, local, on_first_host
 from leandpo.probe import blaming_the_model
 from leandpo.reference import CachedReference, LiveReference, MovingReference, Reference, ReferenceScores, moves
@@ -66,7 +72,6 @@ class BasicTrainer:
         self.world = self.join_workers()
         self.progress: Progress = read_progress(job.checkpoint)
         self.loss = self.load_loss()
-        self.needs = Needs(self.loss)
         self.batches = self.make_batches()
         if is_online(self.config) and not self.batches.samples_online:
             raise UserError("online.n_samples is set, but the trainer's make_batches gives no OnlineBatches")
@@ -77,8 +82,8 @@ class BasicTrainer:
         self.pads_rows = False  # until a model is loaded that cannot take packed rows
         self.frozen_models = {name: self.load_frozen(FROZEN + name, source) for name, source in job.frozen.items()}
         self.load_policy_and_reference()
-        self.loss_parameters = [weight for weight in self.loss.parameters() if weight.requires_grad]
-        self.optimizer = build_optimizer(job.config, self.weights.values(), self.loss_parameters)
+        self.optimizer = build_optimizer(job.config, self.weights.values())
+        add_loss_parameters(self.optimizer, self.loss_parameters)
         self.flops = Flops.of(job.policy.skeleton(), with_head=self.needs.logps)
         is_writer = self.world.is_main and not job.config.debug
         self.checkpoint_writer = (
@@ -89,6 +94,14 @@ class BasicTrainer:
             if self.world.is_main:  # again, since that was minutes ago. It reads only what has been written to since
                 check_whole(job.checkpoint, unused=("policy.pt",))
             self.world.say(f"Resuming from {job.checkpoint}")
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(self.loss)
+
+    @property
+    def loss_parameters(self) -> list[nn.Parameter]:
+        return [weight for weight in self.loss.parameters() if weight.requires_grad]
 
     def join_workers(self) -> World:
         transformers.logging.disable_progress_bar()
@@ -164,10 +177,10 @@ class BasicTrainer:
         scorer = self.load(source, Precision.of_reference(self.config.model), trainable=False)
         if not self.batches.known_in_advance:
             return LiveReference(scorer)
-        return CachedReference(self.fill_cache(kind, source, scorer).read, self.world.loss_device)
+        return CachedReference(self.fill_cache(kind, source, scorer), self.world.loss_device)
 
     def start_reference(self, scorer: Scorer, live: Reference | None) -> None:
-        self.reference = live or CachedReference(self.cache_reference(scorer).read, self.world.loss_device)
+        self.reference = live or CachedReference(self.cache_reference(scorer), self.world.loss_device)
         if not self.job.checkpoint:
             self.log_samples("reference_samples", scorer)
 
@@ -194,6 +207,7 @@ class BasicTrainer:
     def train(self) -> None:
         config, progress = self.config, self.progress
         self.restore_extra_state()
+        add_loss_parameters(self.optimizer, self.loss_parameters)  # again, if a subclass has replaced either
         if progress.evaluation_due or (progress.updates == 0 and (config.do_first_eval or not self.batches)):
             self.evaluate()
         n_left = len(self.batches) - progress.updates  # counted here: a fork's `update` may take no step, or several

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ DECAYS = {
 }
 
 
-def build_optimizer(config: DictConfig, parameters: Iterable[Tensor], of_loss: Sequence[Tensor] = ()) -> Optimizer:
+def build_optimizer(config: DictConfig, parameters: Iterable[Tensor]) -> Optimizer:
     known: dict[str, Any] = {kind.__name__: kind for kind in vars(torch.optim).values() if inspect.isclass(kind)}
     del known["Optimizer"]
     if config.optimizer not in known:
@@ -43,8 +43,14 @@ def build_optimizer(config: DictConfig, parameters: Iterable[Tensor], of_loss: S
     for parameter in parameters:
         groups[getattr(parameter, "device_mesh", None), n_elements // GROUP_ELEMENTS].append(parameter)
         n_elements += parameter.numel()
-    of_policy = [{"params": group} for group in groups.values()]
-    return known[config.optimizer](of_policy + [{"params": of_loss, "is_loss": True}] * bool(of_loss), **options)
+    return known[config.optimizer]([{"params": group} for group in groups.values()], **options)
+
+
+def add_loss_parameters(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
+    """Those that it lacks, as a group with a rate of its own."""
+    stepped = {weight for group in optimizer.param_groups for weight in group["params"]}
+    if missing := [weight for weight in parameters if weight not in stepped]:
+        optimizer.add_param_group({"params": missing, "is_loss": True})
 
 
 def step_on_stand_ins(config: DictConfig, shapes: Iterable[tuple[int, ...]]) -> Optimizer:

@@ -33,7 +33,7 @@ LOOP = [ROOT / "trainers.py", *(PACKAGE / f"{name}.py" for name in ("batching", 
 # Of the forward pass and of the sampler. Put in new ones after a change that moves no number beyond rounding.
 RELEASED = ("442912e278238822", "eec9288abf4a1d4d")
 # A run resumes only under the code that began it. Raise this after a refactoring, which then counts as no edit.
-RELEASE = "4"
+RELEASE = "5"
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 DEFINITIONS = (ast.ClassDef, ast.FunctionDef)
 STARTS, DIFF, OUTSIDE = "starts.jsonl", "code.diff", "code"
@@ -165,18 +165,32 @@ class Code:
     def __init__(self, loss: type, trainer: type, samples: bool = False, reward: tuple[ModuleType, str] | None = None):
         parts = {"loss": statements_of(loss), "trainer": added_by_fork(trainer)}
         parts |= {"reward function": statements_behind(*reward)} if reward else {}
-        files = {"forward pass": FORWARD_PASS, "training loop": LOOP} | ({"sampler": SAMPLER} if samples else {})
+        files = {"forward pass": FORWARD_PASS, "training loop": LOOP}
+        files |= {"sampler": [*SAMPLER, PACKAGE / "online.py"]} if samples else {}
         self.identity = {"release": RELEASE} | {part: of_files(own) for part, own in files.items()}
         self.identity |= {part: digest(text for _, text in own) for part, own in parts.items()}
         # Each part's statements that lie outside the checkout, where no upgrade changes them.
-        self.own = {part: {text for module, text in own if _is_outside(module)} for part, own in parts.items()}
+        self.own = {part: {(_path(m), text) for m, text in own if _is_outside(m)} for part, own in parts.items()}
         packages = {module.__name__.partition(".")[0] for own in parts.values() for module, _ in own}
         self.outside = {}  # the text of those packages' modules, by their importable paths
         for name, module in list(sys.modules.items()):
             if name.partition(".")[0] in packages and _is_outside(module):
-                file = Path(str(module.__file__))
-                depth = name.count(".") + 1 + (file.name == "__init__.py")
-                self.outside[str(Path(*file.parts[-depth:]))] = file.read_text(encoding="utf-8", errors="replace")
+                self.outside[_path(module)] = Path(str(module.__file__)).read_text(encoding="utf-8", errors="replace")
+
+    def edited_since(self, run_dir: Path) -> list[str]:
+        """The parts with a statement that the run's copies of its module lack. For identities that tell nothing."""
+        folders = [run_dir / OUTSIDE, *run_dir.glob(f"{OUTSIDE}.from-*")]
+
+        def is_new(path: str, text: str) -> bool:
+            copies = [folder / path for folder in folders if (folder / path).exists()]
+            return bool(copies) and not any(text in statements_in(copy.read_text()) for copy in copies)
+
+        return [part for part, statements in self.own.items() if any(is_new(*each) for each in statements)]
+
+
+def _path(module: ModuleType) -> str:
+    file = Path(str(module.__file__))
+    return str(Path(*file.parts[-(module.__name__.count(".") + 1 + (file.name == "__init__.py")) :]))
 
 
 def _is_outside(module: ModuleType) -> bool:

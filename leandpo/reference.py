@@ -37,11 +37,11 @@ class Reference:
 class CachedReference(Reference):
     """The default: every example was scored once before training, and no second model stays in memory."""
 
-    def __init__(self, read: Callable[[Sequence[Example]], Tensor], device: torch.device) -> None:
-        self.read, self.device = read, device
+    def __init__(self, cache: Any, device: torch.device) -> None:
+        self.cache, self.device = cache, device  # see runtime/reference_cache.py
 
     def score(self, examples: Sequence[Example], keep_logits: bool) -> ReferenceScores:
-        return to_device(self.read(examples), self.device, torch.float32), None
+        return to_device(self.cache.read(examples), self.device, torch.float32), None
 
 
 class LiveReference(Reference):

@@ -149,3 +149,27 @@ def test_code_that_is_edited_while_a_run_starts_is_refused(arguments):
 def test_the_released_identities_are_those_of_todays_code():
     """If you changed the numbers on purpose, delete this test. If you kept them, put the new identities in RELEASED."""
     assert provenance.edits() == []
+
+
+def test_a_helper_that_an_earlier_release_did_not_copy_is_no_edit(fork, run, tmp_path, monkeypatch):
+    fork()
+    mine = ["loss._target_=my_loss.Mine", "eval_every=7"]
+    unbroken = run(*mine)
+    cut = cut_back(unbroken, 7, tmp_path / "cut")
+    (tmp_path / "cut/code/helper.py").unlink()
+    monkeypatch.setattr(provenance, "RELEASE", "the next")
+    assert run(*mine, cut).series("loss/train") == unbroken.series("loss/train")
+
+
+def test_workers_start_a_loss_that_imports_its_helper_late(run, tmp_path, monkeypatch):
+    (tmp_path / "late_helper.py").write_text("BETA = 0.2\n")
+    (tmp_path / "late_loss.py").write_text(
+        "from leandpo.losses import DPO\n"
+        "class Late(DPO):\n"
+        "    def __init__(self, **options):\n"
+        "        from late_helper import BETA\n"
+        "        super().__init__(BETA)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    late = run("loss._target_=late_loss.Late", "n_workers=2").series("loss/train")
+    assert late == pytest.approx(run("loss.beta=0.2").series("loss/train"), rel=1e-4)

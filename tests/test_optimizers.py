@@ -75,3 +75,13 @@ def test_a_schedule_is_never_followed_past_its_end(schedule, run, tmp_path):
         run(f"lr_schedule={schedule}", "trainer._target_=test_optimizers.StepsTwice")
     rates = helpers.Run(tmp_path / "run0").series("lr")
     assert len(rates) == 3 and rates == sorted(rates, reverse=True) and rates[-1] > 0
+
+
+class OwnOptimizer(trainers.BasicTrainer):
+    def __init__(self, job):
+        super().__init__(job)
+        self.optimizer = torch.optim.SGD(self.weights.values())
+
+
+def test_a_forks_own_optimizer_also_trains_the_losss_parameters(run):
+    assert_same_run(run("loss=reward_model", f"trainer._target_={__name__}.OwnOptimizer"), run("loss=reward_model"), {})

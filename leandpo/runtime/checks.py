@@ -1,5 +1,6 @@
 """Refuse a config that cannot work, before any weights load."""
 
+import inspect
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -10,7 +11,7 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from leandpo import devices, provenance, reward_model
+from leandpo import devices, provenance, reward_model, sequence_parallel
 from leandpo.architecture import check_takes_text, find_blocks, head_of, max_positions, no_new_tokens, skeleton
 from leandpo.batching import is_online
 from leandpo.data.splits import dataset_names, dataset_options
@@ -130,7 +131,8 @@ def check_models(config: DictConfig, n_workers: int, reward: tuple[ModuleType, s
 
 def check_new_run(config: DictConfig, checked: Checked) -> None:
     """What would give wrong numbers. A run that has begun with one of these still goes on."""
-    check_added_keys(config, "config", "".join(text for _, text in added_by_fork(trainer_class(config))))
+    forks_files = {module for module, _ in added_by_fork(trainer_class(config))}
+    check_added_keys(config, "config", "".join(map(inspect.getsource, forks_files)))
     for source, model in checked.skeletons.items():
         if (positions := max_positions(model.config)) and checked.max_length > positions:
             raise UserError(f"max_length={config.max_length} is above the {positions} positions of {source.base}")
@@ -145,7 +147,7 @@ def check_new_run(config: DictConfig, checked: Checked) -> None:
 
 def check_unedited(config: DictConfig) -> None:
     """A worker imports the code anew, some time after the run has recorded it."""
-    now = Code(import_target("loss", config.loss._target_), trainer_class(config)).identity
+    now = Code(type(build_loss(config.loss)), trainer_class(config)).identity
     for part, identity in now.items():
         if config.run_info.code[-1][part] != identity:
             raise UserError(f"the code of the {part} was edited while this run started: repeat the command")
@@ -190,8 +192,6 @@ def _check_model(
             adapters.check_start(model, config.adapter, source.adapter)
     trainer.check(config, model, n_workers)
     if (cp_size := config.trainer.get("cp_size", 1)) > 1:
-        from leandpo import sequence_parallel  # here, so that a fork can delete it
-
         refuse_if(not trainer.SHARES_ROWS, "trainer.cp_size needs trainer=FSDPTrainer")
         sequence_parallel.check(cp_size, model, max_length, n_workers)
     elif has_fixed_shapes(config):

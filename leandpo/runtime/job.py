@@ -22,7 +22,7 @@ from leandpo.errors import UserError
 from leandpo.files import atomically
 from leandpo.model.checkpoint_info import BESIDE_THE_MODEL, FINAL, check_whole, newest_checkpoint, read_progress
 from leandpo.model.weights import Source, check_base
-from leandpo.provenance import OUTSIDE, Code, statements_in
+from leandpo.provenance import Code
 from leandpo.redaction import learn_secrets, redacted_tree
 from leandpo.reference import moves
 from leandpo.runtime.checks import Checked
@@ -134,8 +134,7 @@ def _edited(version: dict[str, Any], code: Code) -> list[str] | None:
 def _check_same_code(info: Any, code: Code, examples: int, run_dir: Path) -> None:
     if (edited := _edited(_history_before(info, examples)[-1], code)) is None:
         print(f"{run_dir} began under another release. CHANGELOG.md says which runs to repeat.")
-        copies = [statements_in(file.read_text()) for file in run_dir.glob(f"{OUTSIDE}*/**/*.py")]
-        edited = [part for part, statements in code.own.items() if copies and statements.difference(*copies)]
+        edited = code.edited_since(run_dir)
     if edited and not (edited == ["reward function"] and (run_dir / f"{REWARD_FAILED}{examples}").exists()):
         raise UserError(
             f"the code of the {' and the '.join(edited)} changed since {run_dir} was trained, and a folder is one "

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -123,14 +124,16 @@ def added_keys(config: DictConfig, config_name: str = "config") -> dict[str, Any
 
 
 def check_added_keys(config: DictConfig, config_name: str, own_code: str = "") -> None:
-    """A key that neither config/ declares nor a fork's trainer names is a mistake if it resembles one of ours."""
+    """A key that neither config/ declares nor a fork's trainer reads is a mistake if it resembles one of ours."""
     known = [
         key
         for key in declared_keys(config_name)
         if not key.startswith("loss.") or OmegaConf.select(config, key) is not None
     ]
     for key in added_keys(config, config_name):
-        if repr(name := key.rpartition(".")[2]) in own_code:
+        name = key.rpartition(".")[2]
+        is_read = re.search(rf"(config|cfg)[\w.]*(\.|\.get\(.|\[.){re.escape(name)}\b", own_code)
+        if is_read or f"${{{key}}}" in " ".join(sys.argv):
             continue
         ours = [each for each, others in OTHER_NAMES.items() if name.lower().replace("-", "_") in others.split()]
         hint = f" Did you mean {ours[0]}?" if ours and config_name == "config" else did_you_mean(key, known)

@@ -40,3 +40,12 @@ def test_a_fork_can_add_keys_under_a_half_finished_run(run, tmp_path, monkeypatc
     with pytest.raises(UserError, match="ema.decay"):
         run("eval_every=7", cut, "ema.decay=0.9")
     assert_identical(run("eval_every=7", cut), unbroken)
+
+
+def test_a_word_in_a_forks_code_does_not_excuse_a_near_miss(monkeypatch):
+    config = helpers.compose(["loss=dpo", "+beta=0.5"])
+    with pytest.raises(UserError, match="Did you mean loss.beta"):
+        settings.check_added_keys(config, "config", "self.loss.beta = beta")
+    settings.check_added_keys(config, "config", "self.loss.beta = self.config.beta")
+    monkeypatch.setattr("sys.argv", ["train.py", "+beta=0.5", "loss.beta=${beta}"])
+    settings.check_added_keys(config, "config")
