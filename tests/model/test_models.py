@@ -22,7 +22,7 @@ import trainers
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
 from leandpo.evaluation.runs import run_of
-from leandpo.model import classes, export, loading, tensor_parallel
+from leandpo.model import export, loading, tensor_parallel
 from leandpo.model.weights import Source
 from merge import merge
 from sweeps import architectures, tiny_models
@@ -260,8 +260,8 @@ def test_a_start_from_policy_pt_keeps_the_published_names(architecture, train, b
 def test_a_run_that_began_in_the_text_only_class_resumes_and_opens(adapter, train, built, tmp_path, monkeypatch):
     model, options = built("qwen3_5"), [f"adapter={adapter}", "eval_every=7", "optimizer=RMSprop", "lr=1e-4"]
     with monkeypatch.context() as patch:  # as earlier releases opened every model
-        for module in (classes, loading):
-            patch.setattr(module, "auto_class", lambda _: AutoModelForCausalLM)
+        for module in ("leandpo.architecture", "leandpo.model.loading"):
+            patch.setattr(f"{module}.auto_class", lambda _: AutoModelForCausalLM)
         old = train(model, *options)
     assert_identical(train(model, *options, cut_back(old, 7, tmp_path / "cut")), old)
     archive = old.folder / "LATEST"
