@@ -22,6 +22,7 @@ from leandpo.examples import DataKind
 from leandpo.files import CONFIG_FOLDER
 from leandpo.loss_api import Needs
 from leandpo.model.weights import length_of_run
+from leandpo.runtime.settings import check_values
 
 TextData = dict[str, dict[str, Any]]  # {prompt: {"responses", "pairs", "sft_target"}}
 
@@ -59,6 +60,7 @@ def prepare_data(
     needs: Needs | None = None,
 ) -> PreparedData:
     """Tokenise `config.datasets`, or find them in the cache, and print the data report. `needs` are the loss's."""
+    check_values(config)
     refuse_if(config.score_turns not in ("last", "all"), f"score_turns must be last or all, not {config.score_turns!r}")
     refuse_if(config.max_responses and kind != "list", "max_responses shortens lists, but the loss takes none")
     wanted = Wanted(

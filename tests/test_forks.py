@@ -69,6 +69,7 @@ def shuffled_batches(examples):
     return [[examples[index] for index in indices] for indices in Schedule(15, 30, 7, seed=0)]
 
 
+@pytest.mark.slow
 def test_a_curriculum(run, arguments, tiny, tmp_path, capsys):
     settings, examples, batches = [*SIX, *FSDP, example("Curriculum")], helpers.data_of(arguments()).train, []
     for epoch in range(2):
@@ -82,6 +83,7 @@ def test_a_curriculum(run, arguments, tiny, tmp_path, capsys):
         run(*SIX, cut_back(unbroken, 22, tmp_path / "plain"))
 
 
+@pytest.mark.slow
 def test_state_survives_a_resume(run, arguments, tiny, tmp_path):
     settings = [*SIX, *FSDP, "gradient_accumulation_steps=2", example("AdaptiveBeta")]
     unbroken = run(*settings)
@@ -99,6 +101,7 @@ class MovingTensorParallel(MovingReferenceTrainer, TensorParallelTrainer):
     pass
 
 
+@pytest.mark.slow
 def test_a_moving_reference_resumes_on_any_layout(run, arguments, tiny, tmp_path):
     settings = [*SIX, example("MovingReference")]
     unbroken = run(*settings, *FSDP)
@@ -174,6 +177,7 @@ def test_examples_can_be_dropped(run):
     ]
 
 
+@pytest.mark.slow
 def test_batches_that_training_decides_get_a_live_reference(run, tiny, tmp_path):
     settings = [*SIX, "trainer=FSDPTrainer", example("SelfPlay")]
     single, sharded = run(*settings), run(*settings, "n_workers=2")

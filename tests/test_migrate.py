@@ -135,6 +135,7 @@ def second(tmp_path, monkeypatch):
     return unpacked("6be426d", tmp_path, monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SECOND["runs"])
 def test_a_run_resumes_under_its_own_command_with_the_lengths_warm_up_and_tokens_that_it_stored(name, second):
     start, unbroken = weights_in(second / name / "step-8"), Run(second / "unbroken" / name)
@@ -148,11 +149,13 @@ def test_a_run_resumes_under_its_own_command_with_the_lengths_warm_up_and_tokens
         shutil.rmtree(second / name / "LATEST")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["max_length=256", "warmup_steps=3", "warmup_ratio=0.2", "+learning_rate=1"])
 def test_it_still_refuses_other_settings(change, second):
     assert "other settings" in Script([*SECOND["runs"]["full"], "local_run_dir=full", change], cwd=second).error()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lora", "slic", "online_chat"])
 def test_it_is_repeated_with_them_too(name, second):
     (_, _, *command), _ = prepare_repeat(Path(name), second / "again", [], its_code=False)
@@ -168,6 +171,7 @@ def test_an_online_run_finds_its_own_prompts_among_those_of_other_seeds(second):
     assert_same_run(resumed, Run(second / "unbroken/online_chat"), weights_in(second / "online_chat/step-8"))
 
 
+@pytest.mark.slow
 def test_a_sweep_is_found_finished(second):
     assert Script(SECOND["sweep"], cwd=second).wait().out.count("has already finished") == 4
 

@@ -47,6 +47,7 @@ def write_like_hh(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_the_headline_command(tiny, tmp_path):
     """In a new interpreter that spawns its workers, with wandb on and nobody logged in."""
     typed = ["model=pythia28", "datasets=[hh]", "loss=dpo", "trainer=FSDPTrainer"]

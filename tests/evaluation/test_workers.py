@@ -34,6 +34,7 @@ def test_the_memo_computes_only_what_no_folder_of_the_command_has_finished(tmp_p
     assert get([1]) == ["B"] and list(Memo(other).values.values()) == ["B"]
 
 
+@pytest.mark.slow
 def test_workers_write_the_same_bytes_and_the_command_loads_no_weights(trained, reward_model, tmp_path, no_weights):
     def written(folder, *more):
         reward = [f"reward_model={reward_model}", "batch_size=2", *more]

@@ -51,6 +51,7 @@ def everything(tiny, tmp_path):
     return [f"loss._target_={__name__}.Everything", f"datasets=[{data}]", *frozen, *MOVING, "loss_lr=0.3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layouts",
     [
@@ -62,7 +63,6 @@ def everything(tiny, tmp_path):
                 [*SPLIT, "n_workers=4", "trainer.tp_size=2"],
             ],
             id="rest",
-            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -72,17 +72,16 @@ def test_all_seams_at_once_equal_plain_training(layouts, everything, check_again
     assert min(actual.series("grad_norm")) > 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "before, after",
     [
         pytest.param([], [], id="one"),
         pytest.param(["adapter=lora"], ["adapter=lora"], id="lora"),
-        pytest.param(TWO_ACCUMULATED, TWO_ACCUMULATED, id="fsdp", marks=pytest.mark.slow),
-        pytest.param(SPLIT, SPLIT, id="split", marks=pytest.mark.slow),
-        pytest.param(SPLIT, TWO_ACCUMULATED, id="resharded", marks=pytest.mark.slow),
-        pytest.param(
-            ["adapter=lora", *TWO_ACCUMULATED], ["adapter=lora", *SPLIT], id="lora resharded", marks=pytest.mark.slow
-        ),
+        pytest.param(TWO_ACCUMULATED, TWO_ACCUMULATED, id="fsdp"),
+        pytest.param(SPLIT, SPLIT, id="split"),
+        pytest.param(SPLIT, TWO_ACCUMULATED, id="resharded"),
+        pytest.param(["adapter=lora", *TWO_ACCUMULATED], ["adapter=lora", *SPLIT], id="lora resharded"),
     ],
 )
 def test_all_seams_at_once_resume(before, after, everything, run, tmp_path):

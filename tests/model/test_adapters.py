@@ -280,6 +280,7 @@ ON_TIED_WEIGHTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", ON_TIED_WEIGHTS, ids=str)
 def test_pefts_adapter_on_one_of_two_tied_weights_keeps_its_function(settings, run, tiny, tmp_path):
     torch.manual_seed(0)

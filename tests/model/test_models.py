@@ -386,7 +386,8 @@ class WithoutMending(trainers.TensorParallelTrainer):
         super().add_gradients(loss * self.progress.updates)
 
 
-@pytest.mark.parametrize("layout", [[], slow(["n_workers=4", "trainer.tp_size=2"])], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [[], ["n_workers=4", "trainer.tp_size=2"]], ids=str)
 def test_a_plan_that_overlooks_a_weight_is_refused_before_it_changes_one(layout, train, built):
     with pytest.raises(SystemExit, match=r"^error: .*[qk]_norm.weight a wrong gradient: use trainer=FSDPTrainer$"):
         train(built("qwen3_vl_moe"), *TP, *layout, "trainer._target_=test_models.WithoutMending")

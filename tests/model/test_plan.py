@@ -97,6 +97,7 @@ def test_a_plan_counts_the_reference_and_the_host_and_advises_only_what_runs(pla
     assert (once, twice) == pytest.approx((32.1 * (1.5 * 2 + 1), 32.1 * (1.5 * 3 + 1)), rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_plan_for_long_rows_splits_them_and_counts_what_it_offloads(plan_8b, tmp_path):
     config = AutoConfig.from_pretrained(tmp_path / "8b", max_position_embeddings=2**17)
     config.save_pretrained(tmp_path / "8b")

@@ -94,13 +94,14 @@ def test_every_layout_gives_the_same_updates(layout, one_process, run, tiny):
     assert_same_run(sharded, one_process, weights_in(tiny("gpt_neox")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "architecture, layout",
     [
         ("mixtral", [TP, "n_workers=2"]),
-        *(slow(name, [TP, "n_workers=2"]) for name in ["qwen2", "gemma2"]),
-        slow("qwen3", [TP, "n_workers=4", "trainer.tp_size=2", "activation_checkpointing=true"]),
-        *(slow(name, [FSDP, "n_workers=2"]) for name in ["gpt2", "gpt_oss"]),
+        *((name, [TP, "n_workers=2"]) for name in ["qwen2", "gemma2"]),
+        ("qwen3", [TP, "n_workers=4", "trainer.tp_size=2", "activation_checkpointing=true"]),
+        *((name, [FSDP, "n_workers=2"]) for name in ["gpt2", "gpt_oss"]),
     ],
     ids=str,
 )
@@ -142,7 +143,8 @@ def test_one_worker_reads_the_weights_and_each_holds_its_share_block_by_block(la
     helpers.run_with(arguments(*layout, "optimizer=AdamW"), watch_loading_and_measure_shares)
 
 
-@pytest.mark.parametrize("trainer", [TP, slow(FSDP)])
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", [TP, FSDP])
 def test_a_checkpoint_is_the_trained_model(trainer, run, arguments, tiny):
     """With tied embeddings, tokens added for the run, and a chat template."""
     settings = [f"model.name_or_path={tiny('qwen2')}", "model.chat_template=chatml", "model.eos_token='<|im_end|>'"]
@@ -162,7 +164,8 @@ def test_a_checkpoint_is_the_trained_model(trainer, run, arguments, tiny):
     assert sum(logps) / len(logps) == pytest.approx(after, rel=1e-5) != before
 
 
-@pytest.mark.parametrize("trainer", [FSDP, slow(TP)])
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", [FSDP, TP])
 def test_sharded_workers_draw_the_samples_of_one_process(trainer, run):
     settings = ["sample_during_eval=true", "n_eval_model_samples=3", "max_length=40", "eval_every=7", "n_examples=14"]
     samples = run(*settings, trainer, "n_workers=2").read("samples.jsonl")
@@ -209,13 +212,14 @@ def test_impossible_splits_are_refused_with_what_would_work(architecture, settin
 # ---- One worker, and gathering once
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "architecture, more",
     [
         ("gpt_neox", ["activation_checkpointing=true"]),
         ("qwen2", ["live_reference=true"]),
-        slow("mixtral", ["adapter=qlora", "activation_checkpointing=true", "live_reference=true"]),
-        slow("bloom", []),
+        ("mixtral", ["adapter=qlora", "activation_checkpointing=true", "live_reference=true"]),
+        ("bloom", []),
     ],
     ids=str,
 )

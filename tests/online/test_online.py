@@ -147,6 +147,7 @@ def assert_is_plain_training(actual, start, rows, loss, reward=rules.likeness, t
     return records
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss, layout", CASES)
 def test_any_layout_draws_the_plain_samples_and_makes_the_plain_updates(loss, layout, online, rows, run, tiny):
     start = tiny()
@@ -238,7 +239,8 @@ def test_a_run_resumes_bit_for_bit(options, online, run, tmp_path):
     assert abs(unbroken.series("kl/train")[-1]) > 1e-3
 
 
-@pytest.mark.parametrize("layout", [TWO_ACCUMULATED, pytest.param(SPLIT, marks=pytest.mark.slow)], ids=["fsdp", "tp"])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [TWO_ACCUMULATED, SPLIT], ids=["fsdp", "tp"])
 def test_with_lora_a_layout_changes_nothing(layout, online, run):
     options = [*online, "loss=rloo", "adapter=lora", "lr=0.1"]
     alone, spread = run(*options), run(*options, *layout)
@@ -247,7 +249,8 @@ def test_with_lora_a_layout_changes_nothing(layout, online, run):
     assert relative_error(spread.weights(), alone.weights()) < 1e-4
 
 
-@pytest.mark.parametrize("layout", [[], pytest.param(TWO_ACCUMULATED, marks=pytest.mark.slow)], ids=["one", "two"])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [[], TWO_ACCUMULATED], ids=["one", "two"])
 def test_a_failing_reward_names_its_prompt_and_loses_no_update(layout, online, run, tmp_path):
     options = [*online, *layout, "online.reward_function=rules.fails_once_told", "batch_size=3"]
     unbroken = run(*options)
@@ -309,6 +312,7 @@ def size(prompt, responses, row):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout, is_stopped", [([], True), (TWO_ACCUMULATED, False)], ids=["stopped", "timed out"])
 def test_a_reward_function_that_hangs_loses_no_update_and_may_be_mended(
     layout, is_stopped, online, arguments, tmp_path
@@ -335,6 +339,7 @@ def test_whole_texts_are_not_taken_for_empty_prompts(online, run, tmp_path, no_w
         run(*options, f"datasets=[{file}]")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", LOSSES)
 def test_every_loss_goes_online_and_gets_its_kind_of_example(loss, online, arguments, rows):
     def work(job):

@@ -30,6 +30,7 @@ def unbroken(tmp_path_factory, tiny, pairs):
     return helpers.run(helpers.small_run(tiny(), pairs, folder / "cache", folder / "run", *SIX))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_any_damaged_file_of_a_cache_is_rebuilt(damage, run, tmp_path):
     expected = run("n_examples=0").read()
@@ -55,6 +56,7 @@ class DamagesACache(trainers.BasicTrainer):
             zero(next(self.job.cache_dir.rglob(self.config.exp_name)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tokens.bin", "train.npy", "'*.arrow'"])
 def test_a_cache_that_is_damaged_under_a_run_reaches_no_checkpoint(name, arguments, unbroken, tmp_path):
     command = arguments(*SIX, "trainer._target_=test_damage.DamagesACache", f"exp_name={name}")
@@ -148,6 +150,7 @@ def limit_files_to(n_bytes):
     resource.setrlimit(resource.RLIMIT_FSIZE, (n_bytes, resource.RLIM_INFINITY))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_bytes, what", [(1000, "tokens/v1-"), (2000, "run1/")])
 def test_a_full_disk_at_the_start_is_one_line_and_the_retry_works(n_bytes, what, arguments):
     if "run" in what:
@@ -170,6 +173,7 @@ def test_a_merge_that_fails_leaves_nothing_in_the_way_of_its_retry(run, tmp_path
         merged(adapter, tmp_path / "other")
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_written_is_one_line(run, arguments, tmp_path):
     """Nobody may write in /sys, not even root."""
     (tmp_path / "file").touch()

@@ -63,6 +63,7 @@ def test_evaluating_needs_no_loader_and_a_released_runs_is_named(with_loader, tm
     assert evaluate(with_loader) == rows and "Running the loader own_loader.load" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loader, reason",
     [
@@ -99,6 +100,7 @@ def test_a_loader_that_the_user_types_is_run_wherever_it_lies(with_loader):
     assert evaluate(with_loader, "+sources.mine.loader=run0.theirs.load")[0]["n_prompts"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "key, value, message",
     [

@@ -15,6 +15,7 @@ from leandpo.errors import UserError
 from leandpo.model.weights import Source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", [[], LORA], ids=["full", "lora"])
 def test_the_same_bytes_resume_from_anywhere(adapter, run, tiny, pairs, tmp_path):
     model = shutil.copytree(tiny(), tmp_path / "model")
@@ -147,6 +148,7 @@ def test_a_released_run_is_refused_on_data_that_was_split_again(stored):
         evaluate(Path("full"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["sft", "dpo", "kto"])
 @pytest.mark.parametrize("holdout", [0.3, 1e-9])
 def test_the_kept_prompts_are_those_that_reading_the_data_gives(loss, holdout, run, pairs, tmp_path):

@@ -12,7 +12,7 @@ import torch
 from helpers import compose
 from resuming import SIX, cut_back
 
-from leandpo import console, progress
+from leandpo import console
 from leandpo.batching import Schedule, n_tokens
 from leandpo.data.splits import DataSource, from_hub
 from leandpo.model import flops
@@ -134,12 +134,12 @@ class Terminal(io.StringIO):
 
 
 def test_a_long_task_shows_life_in_a_log_and_a_short_one_nothing(monkeypatch, capsys):
-    assert sum(progress.progress_of("Tokenising", "row", iter(range(4)), brief=True)) == 6
+    assert sum(console.progress_of("Tokenising", "row", iter(range(4)), brief=True)) == 6
     assert capsys.readouterr() == ("", "")
-    monkeypatch.setattr(progress, "LINE_SECONDS", 0)
-    list(progress.progress_of("Tokenising", "row", iter(range(2)), brief=True))
+    monkeypatch.setattr(console, "LINE_SECONDS", 0)
+    list(console.progress_of("Tokenising", "row", iter(range(2)), brief=True))
     assert re.fullmatch(r"(Tokenising: [12] rows in \d\d:\d\d\n){2}", capsys.readouterr().out)
-    with progress.progress_of("Training", "example", total=4000, initial=1000) as bar:
+    with console.progress_of("Training", "example", total=4000, initial=1000) as bar:
         bar.start_t -= 60
         bar.update(1000)
     assert re.match(
@@ -152,8 +152,8 @@ def test_a_terminal_gets_bars_and_the_runs_own_log_none(monkeypatch, tmp_path):
     with console.guarded():
         console.start_run()
         console.copy_to(tmp_path)
-        with progress.progress_of("Outer", "row", total=1), progress.progress_of("Inner", "row", total=1):
-            progress.tqdm.write("A \x1b[1;34mrow\x1b[0m")
+        with console.progress_of("Outer", "row", total=1), console.progress_of("Inner", "row", total=1):
+            console.tqdm.write("A \x1b[1;34mrow\x1b[0m")
     assert "\rOuter:   0%|" in terminal.getvalue() and console.CURSOR_UP in terminal.getvalue()
     assert (tmp_path / console.FILE).read_text() == "A row\n"
 
@@ -173,6 +173,7 @@ def test_the_datasets_library_draws_no_bar_into_a_log(pairs, tmp_path, monkeypat
     assert "\r" not in "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [["eval_batch_size=2"], ["n_workers=2", "trainer=FSDPTrainer"]], ids=str)
 def test_each_held_out_examples_loss_is_kept_once_also_after_a_resume(layout, run, tmp_path):
     unbroken = run("eval_every=14", *layout)

@@ -86,6 +86,7 @@ def hold_more_on_the_second_worker(job):
     train.work(job)
 
 
+@pytest.mark.slow
 def test_peak_memory_is_the_fullest_workers(run, arguments):
     even = run(*FSDP).series("peak_memory_gb")
     uneven = helpers.Run(helpers.run_with(arguments(*FSDP), hold_more_on_the_second_worker)).series("peak_memory_gb")

@@ -74,6 +74,7 @@ class Talkative(trainers.BasicTrainer):
         print("logging in with", os.environ["MY_SERVICE_KEY"], self.config.hub.hf_token, self.config.address)
 
 
+@pytest.mark.slow
 def test_a_run_records_its_start_and_no_secret(arguments, tmp_path, monkeypatch):
     monkeypatch.setenv("MY_SERVICE_KEY", KEY)
     checkout = repository(tmp_path / "checkout", {"a.py": b"a\n"})

@@ -64,6 +64,7 @@ def scale_the_logps(monkeypatch, factor, above=0):
     monkeypatch.setattr(Scorer, "forward", scaled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor, more", [(0.5, []), (1.001, []), (1.001, ["model.fsdp_policy_mp=bfloat16"])], ids=str)
 def test_an_edited_forward_pass_misses_the_reference_cache(factor, more, run, monkeypatch, capsys):
     run(*more)

@@ -12,6 +12,7 @@ import trainers
 from leandpo.runtime import launch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number, layout", [(signal.SIGINT, []), (signal.SIGTERM, FSDP)], ids=str)
 def test_a_signal_to_a_pipeline_saves_though_its_reader_is_gone(number, layout, arguments, tmp_path):
     script = Script(arguments(*LONG, *layout), piped=True)
@@ -58,6 +59,7 @@ def test_a_log_or_wandb_that_fails_costs_no_update_and_no_line(run, unbroken, mo
     assert printed.count("wandb failed") == printed.count("Its lines wait in memory") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", launch.WARNINGS, ids=lambda number: number.name)
 def test_every_signal_that_asks_a_job_to_end_saves_first(number, arguments, unbroken, tmp_path):
     is_to_a_worker = number == signal.SIGUSR2
@@ -83,6 +85,7 @@ def test_under_nohup_a_closed_terminal_stops_nothing(arguments, tmp_path):
     assert script.wait().status == 0 and (tmp_path / "run0" / "LATEST").exists()
 
 
+@pytest.mark.slow
 def test_a_worker_that_falls_silent_is_one_line(arguments, tmp_path):
     script = Script(arguments(*LONG, *FSDP, "worker_timeout_secs=5"))
     wait_for(lambda: n_records(tmp_path / "run0") > 1)

@@ -91,6 +91,7 @@ class Disagreeing(Keeping):
         super().set_extra_state(state)
 
 
+@pytest.mark.slow
 def test_workers_whose_states_differ_each_get_their_own_back(run, tmp_path):
     settings = ["eval_every=7", own(Disagreeing)]
     unbroken = run(*settings, "n_workers=2")
@@ -126,6 +127,7 @@ def test_resuming_on_the_same_layout_is_exact_even_without_the_caches(run, tmp_p
     assert resumed.read("samples.jsonl") == unbroken.read("samples.jsonl")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first, then", [(FSDP, []), ([], TP), (TP, ["trainer=FSDPTrainer", "n_workers=3"])], ids=str)
 def test_resuming_on_another_layout(first, then, run, tiny, tmp_path, capsys):
     unbroken = run(*SIX, *first)
@@ -152,6 +154,7 @@ class FreezesSome(trainers.FSDPTrainer):
             weight.requires_grad_("mlp" not in name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [["trainer=FSDPTrainer"], FSDP], ids=str)
 def test_weights_that_a_fork_freezes_stay_as_they_are(layout, run, tiny, tmp_path):
     settings = [*SIX, *layout, "weight_decay=0.1", "trainer._target_=test_state.FreezesSome"]
@@ -160,6 +163,7 @@ def test_weights_that_a_fork_freezes_stay_as_they_are(layout, run, tiny, tmp_pat
     assert_identical(run(*settings, cut_back(unbroken, 7, tmp_path / "cut")), unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [20_000, 200_000])
 def test_a_full_disk_spares_the_last_checkpoint(limit, run, tmp_path):
     """A limit on file sizes makes writes fail as a full disk does."""
@@ -180,6 +184,7 @@ def stored_for_resuming(checkpoint):
     return set(FileSystemReader(checkpoint / "resume").read_metadata().state_dict_metadata)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "architecture, more",
     [

@@ -17,6 +17,7 @@ import trainers
 from leandpo.runtime.sweep import command_for
 
 
+@pytest.mark.slow
 def test_the_advice_of_a_stopped_sweep_resumes_it(arguments, unbroken, tmp_path):
     sweep, command = tmp_path / "run0", ["-m", *arguments(*LONG, "seed=1,0,2")]
     script = Script(command)
@@ -29,6 +30,7 @@ def test_the_advice_of_a_stopped_sweep_resumes_it(arguments, unbroken, tmp_path)
     assert_identical(Run(sweep / "seed=0"), unbroken)
 
 
+@pytest.mark.slow
 def test_a_key_that_is_both_fixed_and_swept_gets_a_folder_for_each_value(arguments, tmp_path):
     (tmp_path / "multirun.yaml").write_text("mine")
     script = Script(["-m", *arguments("n_examples=7"), "lr=0.01,0.03", "seed=0,1"], cwd=tmp_path).wait()
@@ -45,6 +47,7 @@ def test_the_advised_command_names_the_folder_whatever_its_name(name, monkeypatc
     assert text.isprintable() and helpers.compose(printed.split("\0")[2:-1]).local_run_dir == name
 
 
+@pytest.mark.slow
 def test_a_sweep_without_a_folder_gets_one_and_so_resumes_too(arguments, unbroken, tmp_path):
     script = Script([*arguments(*LONG, "seed=0,1", "local_run_dir=null"), "--multirun"])
     wait_for(lambda: sum(map(n_records, tmp_path.glob("cache/*/sweep_*/seed=0"))) > 1)
@@ -77,6 +80,7 @@ class Crashes(trainers.BasicTrainer):
         1 / (self.config.seed - 2)
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_its_failures_and_names_them(arguments, tmp_path):
     command = ["-m", *arguments("lr=1e-3,1e30,1e-4")]
     for _ in range(2):
