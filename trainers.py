@@ -27,6 +27,7 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from leandpo import devices, packing, reward_model
+from leandpo.architecture import recurrent_layers
 from leandpo.batching import Batches, MicroBatch, in_batches, is_online, n_tokens, split_batch, with_random_columns
 from leandpo.console import progress_of
 from leandpo.devices import to_device
@@ -170,7 +171,8 @@ class BasicTrainer:
         )
         if self.loss.is_policy_gradient and is_online(self.config):
             scorer.temperature = self.config.online.temperature
-        self.pads_rows |= not scorer.packed
+        pads_scans = bool(recurrent_layers(scorer.model)) and not devices.calls_are_cheap(scorer.device)
+        self.pads_rows |= pads_scans or not scorer.packed
         return scorer
 
     def load_frozen(self, kind: str, source: Source) -> Reference:

@@ -39,7 +39,7 @@ def hh_prompts(dataset: str, model: str) -> list[dict[str, Any]]:
         splits = find_splits(dataset, config.sources, f"{get_local_dir(config.local_dirs)}/datasets", with_test=True)
         prompts = in_order(read_sides([splits])[0])
     chats, tokenizer = [prompt.messages() for prompt in prompts[:1000]], tokenizer_for(config.model)
-    templated = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    templated: Any = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     return [{"prompt": chat} for chat, tokens in zip(chats, templated, strict=True) if len(tokens) <= PROMPT_TOKENS]
 
 

@@ -14,22 +14,44 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import harness, lists
 from benchmarks.harness import DEVICE, OURS, Batches, Result, Rival, check_losses, ours, quietly
 from benchmarks.original import padded_loop
 from benchmarks.rivals import trl_dpo
-from benchmarks.workloads import SMALL_VOCABULARY, folded, in_batches, longer_row, random_model, read_examples, typical
+from benchmarks.workloads import (
+    SHRUNK,
+    SMALL_VOCABULARY,
+    folded,
+    in_batches,
+    longer_row,
+    random_model,
+    read_examples,
+    saved,
+    typical,
+)
 from leandpo.devices import peak_memory
 from leandpo.examples import Example
 from utils import one_line_errors
 
-PARTS = ("body", "pretrained", "lists", "bf16", "memory")
+PARTS = ("body", "pretrained", "hybrids", "lists", "bf16", "memory")
 TRL, TRL_TUNED = "TRL, defaults", "TRL, tuned (no checkpointing, reference precomputed)"
 RIVALS: dict[str, Any] = {OURS: ours, TRL: trl_dpo, TRL_TUNED: partial(trl_dpo, tuned=True)}
 IN_BFLOAT16 = {name: partial(rival, bf16=True) for name, rival in RIVALS.items()}
 IN_BFLOAT16[OURS] = partial(ours, overrides=["model.fsdp_policy_mp=bfloat16"])
+
+
+class LinearFlops(TorchDispatchMode):
+    """Of the matrix products in linear layers and experts."""
+
+    total = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
+        if (name := operator.overloadpacket.__name__) in ("mm", "addmm", "addmm_", "_grouped_mm"):
+            left, right = args[1:3] if name.startswith("add") else args[:2]
+            self.total += 2 * left.numel() * right.shape[-1]
+        return operator(*args, **(keywords or {}))
 
 
 def race(title: str, rivals: dict[str, Any], model: str, batches: Batches, rounds: int, tolerance: float) -> None:
@@ -37,9 +59,9 @@ def race(title: str, rivals: dict[str, Any], model: str, batches: Batches, round
     print(f"## {title}")
     results, flops = harness.race({name: (rival, batches) for name, rival in rivals.items()}, model, rounds), {}
     for name, rival in rivals.items():
-        with FlopCounterMode(display=False) as counter:
+        with LinearFlops() as counter:
             quietly(rival, model, batches)
-        flops[name] = sum(counter.get_flop_counts()["Global"][op] for op in (torch.ops.aten.mm, torch.ops.aten.addmm))
+        flops[name] = counter.total
         bound, ratio = flops[name] / flops[OURS], statistics.median(harness.time_ratios(results[name], results[OURS]))
         print(f"{name:<56}computes {bound:.2f}x our FLOPs, and the measured ratio is {ratio / bound:.0%} of that")
     check_losses(list(chain(*results.values())), tolerance)
@@ -59,8 +81,8 @@ def peak_bytes(rival: Rival, model: str, batches: Batches) -> tuple[int, Result]
     return max(peak_memory(DEVICE), int(result.peak_memory_gb * 1e9)) - before, result
 
 
-def memory(model: str) -> None:
-    print("## Peak memory above weights and optimiser state: vocabulary 150,000, 2 pairs of 1,536 + 512 tokens")
+def memory(model: str, title: str) -> None:
+    print(f"## Peak memory above weights and optimiser state: {title}, 2 pairs of 1,536 + 512 tokens")
     held = 3 * Path(model, "model.safetensors").stat().st_size  # the weights and AdamW's two moments
     tokens, results = partial(random.Random(0).sample, range(150_000)), []
     # The short first batch makes the optimiser's state, which the second then has beside it.
@@ -91,6 +113,11 @@ def main(folder: Path) -> None:
         on_random_model(RIVALS | {"The DPO paper's method": padded_loop}, model, pairs, args, harness.LOSS_TOLERANCE)
     if "pretrained" in args.parts:
         race(args.model, RIVALS, args.model, typical(in_batches(pairs), 2), 2, harness.LOSS_TOLERANCE)
+    for name, settings in SHRUNK.items() if "hybrids" in args.parts else ():
+        shrunk, batches = saved(folder / name, **settings), typical(in_batches(folded(pairs)), args.steps)
+        race(
+            f"A random model at the proportions of {name}", RIVALS, shrunk, batches, args.rounds, harness.LOSS_TOLERANCE
+        )
     if "lists" in args.parts:
         source = {"path": args.list_data} if args.list_data else {"data_dir": lists.HUB_SITE}
         lists.compare(model, list(read_examples("se", args.model, 512, "list", **source)))
@@ -100,7 +127,9 @@ def main(folder: Path) -> None:
     elif "bf16" in args.parts:
         print("bfloat16 is skipped: this CPU only emulates it.")
     if "memory" in args.parts:
-        memory(random_model(folder / "large-vocabulary", args.width, args.layers, 150_000))
+        memory(random_model(folder / "large-vocabulary", args.width, args.layers, 150_000), "GPT-NeoX")
+        own_vocabulary: dict[str, Any] = {"vocab_size": 248_320, "tie_word_embeddings": True}
+        memory(saved(folder / "hybrid", **SHRUNK["Qwen3.5-4B"] | own_vocabulary), "Qwen3.5")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,17 @@ from preference_datasets import prepare_data
 
 BATCH_SIZE = 8
 SMALL_VOCABULARY = 512  # with the default width the head is then 2% of the work, much as at 2.8B
+# Current models at about a fifth of their widths. Each vocabulary leaves the head its share of the work.
+SHRUNK: dict[str, dict[str, Any]] = {
+    "Qwen3.5-4B": dict(model_type="qwen3_5_text", vocab_size=6144, hidden_size=512, intermediate_size=1843)
+    | dict(num_hidden_layers=4, num_attention_heads=6, num_key_value_heads=2, head_dim=128)
+    | dict(linear_num_key_heads=6, linear_num_value_heads=12, linear_key_head_dim=64, linear_value_head_dim=64),
+    "Granite 4": dict(model_type="granitemoehybrid", vocab_size=2048, hidden_size=448, num_local_experts=0)
+    | dict(num_hidden_layers=4, layer_types=["mamba"] * 3 + ["attention"], shared_intermediate_size=1792)
+    | dict(num_attention_heads=7, num_key_value_heads=1, mamba_n_heads=14, mamba_d_head=64, mamba_d_state=32),
+    "gpt-oss": dict(model_type="gpt_oss", vocab_size=3072, hidden_size=512, intermediate_size=512)
+    | dict(num_hidden_layers=2, num_attention_heads=12, num_key_value_heads=2, num_local_experts=32),
+}
 
 
 def read_examples(dataset: str, model: str, max_length: int, kind: Any = "pairs", **source: str) -> Any:
@@ -62,8 +73,12 @@ def typical(batches: Batches, count: int, key: Callable = lambda batch: waste([b
 
 def random_model(folder: Path, width: int, layers: int, vocabulary: int, head_size: int = 64, dtype: Any = None) -> str:
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // head_size}
+    return saved(folder, "gpt_neox", dtype, vocab_size=vocabulary, num_hidden_layers=layers, **sizes)
+
+
+def saved(folder: Path, model_type: str, dtype: Any = None, **settings: Any) -> str:
     torch.manual_seed(0)
-    config = AutoConfig.for_model("gpt_neox", vocab_size=vocabulary, num_hidden_layers=layers, **sizes)
     with DEVICE:
-        AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings), dtype=dtype)
+    model.save_pretrained(folder)
     return str(folder)

@@ -91,7 +91,7 @@ def logit_scale_and_cap(config: PreTrainedConfig) -> tuple[float, float | None]:
     """What the model's own forward pass does to the head's output."""
     config = config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    return scale, getattr(config, "final_logit_softcapping", None)
+    return scale * getattr(config, "lm_head_multiplier", 1), getattr(config, "final_logit_softcapping", None)
 
 
 def head_sizes(config: PreTrainedConfig) -> tuple[int, int, int]:
@@ -153,6 +153,12 @@ def other_parts(model: PreTrainedModel) -> list[nn.Module]:
 def language_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
     others = {module for part in other_parts(model) for module in part.modules()}
     return {name: module for name, module in model.named_modules() if module not in others}
+
+
+def recurrent_layers(model: PreTrainedModel) -> list[Any]:
+    """A hybrid's. In every family they hold a short convolution."""
+    modules = language_modules(model).values()
+    return [module for module in modules if any(isinstance(child, nn.Conv1d) for child in module.children())]
 
 
 def language_weights(model: PreTrainedModel) -> set[nn.Parameter]:

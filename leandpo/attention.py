@@ -5,8 +5,9 @@ probe and sequence parallelism put their own `attend` among the model's inputs, 
 """
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,15 +16,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from leandpo import devices
 from leandpo.packing import Segments
+from leandpo.parallel import local
 
 PACKED = "leandpo_packed"
 # What models pass that changes nothing here. Dropout is off, and the window comes with the mask.
 IGNORED_KEYWORDS = {"dropout", "position_ids", "use_cache", "sliding_window", "output_attentions"}
-FEATURES = {"s_aux": "attention sinks", "indices": "sparse attention", "position_bias": "a position bias"}
+FEATURES = {"indices": "sparse attention", "position_bias": "a position bias"}
 TAKES_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 shares keys without being told
 BLOCK_QUERIES = 256
 MOST_SCORES = 2**20  # of one head. A segment with no more is computed whole
@@ -47,6 +49,17 @@ class Layer:
     scale: float
     window: int | None = None
     cap: float | None = None
+    sinks: Tensor | None = None  # [heads]: one more score in each softmax, which weighs no value
+
+
+@contextmanager
+def attending_by(name: str, model: PreTrainedModel) -> Iterator[None]:
+    config = model.config.get_text_config()
+    before, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
 
 
 def window_as_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Window:
@@ -65,6 +78,7 @@ def packed_attention(
     segments: Segments,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     attend: Callable[..., Tensor] | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
@@ -72,7 +86,7 @@ def packed_attention(
         raise Unpackable(f"it has {FEATURES.get(unknown[0], f'an attention setting of its own, {unknown[0]}')}")
     if not isinstance(attention_mask, Window):
         raise Unpackable("it makes its own attention mask")
-    layer = Layer(scaling or query.shape[-1] ** -0.5, attention_mask.size, softcap)
+    layer = Layer(scaling or query.shape[-1] ** -0.5, attention_mask.size, softcap, local(s_aux))
     return (attend or attend_in_row)(query, key, value, segments, layer)[None], None
 
 
@@ -127,7 +141,7 @@ def centre_of(key: Tensor) -> Tensor:
 def attend_in_segments(query: Tensor, key: Tensor, value: Tensor, segments: Segments, layer: Layer) -> Any:
     if len(segments.key_index) > len(key):  # some prompt serves a second response
         key, value = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
-    if layer.cap is None and devices.fused_kernel_fits(query, value):
+    if layer.cap is None and layer.sinks is None and devices.fused_kernel_fits(query, value):
         options: dict[str, Any] = {"enable_gqa": query.shape[1] != key.shape[1]} if TAKES_GQA else {}
         options["window_size"] = (layer.window - 1 if layer.window else -1, 0)  # causal, aligned to the last key
         query = query.contiguous()  # the output takes its layout, and would be copied and kept twice
@@ -143,7 +157,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
     """One segment."""
     n_queries, n_keys = len(query), len(key)
     reach, visible = layer.window or n_keys, None  # is_causal is faster, but it aligns the queries with the first keys
-    needs_mask = n_queries < n_keys or reach < n_keys or layer.cap is not None
+    needs_mask = n_queries < n_keys or reach < n_keys or layer.cap is not None or layer.sinks is not None
     is_long = n_queries > BLOCK_QUERIES and n_queries * n_keys > MOST_SCORES
     if is_long and (needs_mask or not devices.causal_kernel_is_linear(query, value)):
         return in_blocks(partial(_attend, layer=layer), query, key, value, layer.window)
@@ -174,7 +188,7 @@ def attend_where(visible: Tensor | None, query: Tensor, key: Tensor, value: Tens
     if devices.attends_faster_in_float32(query):
         with torch.autocast(query.device.type, enabled=False):
             return attend_where(visible, query.float(), key.float(), value.float(), layer).to(query.dtype)
-    if layer.cap is None and key.dtype == torch.float32:
+    if layer.cap is None and layer.sinks is None and key.dtype == torch.float32:
         # Softmax ignores what all keys share. Pythia's share so much that the kernel's gradient would be 30% off.
         key = key - key[:1].detach()
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
@@ -186,6 +200,12 @@ def attend_where(visible: Tensor | None, query: Tensor, key: Tensor, value: Tens
 
 def weigh_values(query: Tensor, key: Tensor, value: Tensor, mask: Any, layer: Layer) -> Tensor:
     """torch's attention on [rows, heads, tokens, head size], or by hand under a soft cap, which no kernel takes."""
+    if layer.sinks is not None:  # as one more key, whose score comes from a channel of its own. Kernels take them by 8
+        channels = F.pad(layer.sinks.to(query.dtype).view(query.shape[1], -1, 1), (7, 0)).expand(*query.shape[:3], 8)
+        key, value = F.pad(key, (0, 8, 0, 1)), F.pad(value, (0, 8, 0, 1))
+        key[:, :, -1, -1].fill_(1 / layer.scale)
+        mask = F.pad(mask, (0, 1), value=mask.dtype == torch.bool)
+        return weigh_values(torch.cat([query, channels], 3), key, value, mask, replace(layer, sinks=None))[..., :-8]
     if layer.cap is None:
         options: Any = {"is_causal": mask is None, "enable_gqa": query.shape[1] > key.shape[1]}
         return F.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale, **options)

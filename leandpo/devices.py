@@ -3,6 +3,7 @@
 Any kind but the CPU is an entry in ACCELERATORS, and goes by torch.accelerator.
 """
 
+import functools
 import os
 import re
 import resource
@@ -11,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -197,6 +199,18 @@ def causal_kernel_is_linear(query: Tensor, value: Tensor) -> bool:
     size = query.shape[-1]
     on_cuda = query.is_cuda and query.dtype == torch.float32 and size % 8 == 0  # old GPUs have none for bfloat16
     return (query.is_cpu or on_cuda) and size == value.shape[-1]
+
+
+def calls_are_cheap(device: torch.device) -> bool:
+    """A CPU loses little by a call for each segment. A GPU would wait for every launch."""
+    return device.type == "cpu"
+
+
+@functools.cache
+def has_kernels_of(package: str, device: torch.device) -> bool:
+    with suppress(Exception):  # as in transformers. A build for another torch raises anything
+        return device.type == "cuda" and bool(import_module(package))
+    return False
 
 
 def compiled(function: Callable, device: torch.device, fixed_shapes: bool) -> Callable:

@@ -21,6 +21,7 @@ from leandpo.devices import HOST, loss_device, to_device
 from leandpo.examples import Example
 from leandpo.logprobs import Scorer
 from leandpo.packing import Rows, packed_row
+from leandpo.parallel import local
 
 FIXED = "leandpo_fixed"
 SHORTEST = 128
@@ -75,7 +76,8 @@ def fixed_attention(
     if "fixed" not in keywords:
         return packed_attention(module, query, key, value, attention_mask, **keywords)
     until, positions = keywords["fixed"]  # each [length]
-    layer = Layer(keywords.get("scaling") or query.shape[-1] ** -0.5, attention_mask.size, keywords.get("softcap"))
+    scale = keywords.get("scaling") or query.shape[-1] ** -0.5
+    layer = Layer(scale, attention_mask.size, keywords.get("softcap"), local(keywords.get("s_aux")))
     places = torch.arange(len(until), device=until.device)
     visible = (places <= places[:, None]) & (places[:, None] <= until)  # [queries, keys]
     if layer.window:

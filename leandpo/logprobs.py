@@ -1,10 +1,10 @@
 """Examples to per-token log-probabilities: the packed row through the model's body, then the chunked head.
 
-Not every architecture survives packing. The others take padded rows through their own forward pass: see probe.py.
+Not every architecture survives packing. The others take padded rows: see probe.py.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from leandpo.architecture import body_name, head_of, length_limit, logit_scale_and_cap
-from leandpo.attention import PACKED
+from leandpo.architecture import body_name, head_of, length_limit, logit_scale_and_cap, recurrent_layers
+from leandpo.attention import PACKED, attending_by
 from leandpo.chat_template import stop_token_ids
 from leandpo.devices import multiplies_into_float32, to_device
 from leandpo.errors import UserError
@@ -35,6 +35,7 @@ class Scorer(nn.Module):
     """The root of the sharding: FSDP gathers the head's weight only while this module's `forward` or `run` runs."""
 
     packed = False  # until the probe has passed
+    has_plain_head = False  # likewise. Packed rows need one, and with it padded rows get the chunked head too
     packed_only_for: str | None = None  # the setting that leaves no padded rows to fall back on
     temperature = 1.0  # of the distribution that it scores with
     peft_model: Any = None  # peft's wrapper around the model, if it has adapters
@@ -42,7 +43,7 @@ class Scorer(nn.Module):
     def __init__(self, model: PreTrainedModel, device: torch.device, compute_dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.device, self.compute_dtype = model, device, compute_dtype
-        self.body_name = body_name(model)
+        self.body_name, self.own_attention = body_name(model), model.config.get_text_config()._attn_implementation
         self.blocks: list[nn.Module] = []  # the units of sharding and recomputation
 
     def forward(
@@ -61,7 +62,7 @@ class Scorer(nn.Module):
         return function()
 
     def use_packed_rows(self) -> None:
-        self.packed = True
+        self.packed = self.has_plain_head = True
         self.model.config.get_text_config()._attn_implementation = PACKED
 
     def rows(self, examples: Sequence[Example]) -> Rows:
@@ -74,18 +75,18 @@ class Scorer(nn.Module):
 
     def logits_at(self, inputs: dict[str, Any], predictors: Tensor, earlier: Logits | None = None) -> Logits:
         """`earlier` logits lend their head, so that the sampler gathers and rounds it only once."""
-        if "segments" in inputs:
-            return self._with_head(self.through_body(inputs).index_select(0, predictors), earlier)
+        if self.has_plain_head:
+            return self.with_head(self.through_body(inputs).index_select(0, predictors), earlier)
         with self.autocast():
             logits = self.model(**inputs, use_cache=False).logits  # [padded rows, length, V]
         return Logits(logits.flatten(0, 1).index_select(0, predictors))
 
     def through_body(self, inputs: dict[str, Any]) -> Tensor:
-        """A packed row's last hidden states, [tokens, d]."""
+        """The last hidden states, [tokens, d]."""
         with self.autocast():
-            return self.model.get_submodule(self.body_name)(**inputs, use_cache=False)[0].squeeze(0)
+            return self.model.get_submodule(self.body_name)(**inputs, use_cache=False)[0].flatten(0, 1)
 
-    def _with_head(self, hidden: Tensor, earlier: Logits | None = None) -> Logits:
+    def with_head(self, hidden: Tensor, earlier: Logits | None = None) -> Logits:
         head: Any = earlier or head_of(self.model)
         weight, bias = unsharded(head.weight), unsharded(head.bias)  # tensor parallelism splits them
         scale, softcap = logit_scale_and_cap(self.model.config)
@@ -115,7 +116,7 @@ class Scorer(nn.Module):
         real, targets = np.flatnonzero(np.concatenate(is_real)), self.rows(examples).targets
         places = to_device(np.pad(real, (0, len(targets) - len(real))), self.device)  # fixed shapes pad the targets
 
-        states, logits = self._states_and_logits(self.rows(longer))  # [n + responses, d]
+        states, logits = self.states_and_logits(self.rows(longer))  # [n + responses, d]
         scored = {"hidden_before": states.index_select(0, places), "hidden": states.index_select(0, places + 1)}
         if not with_logps and not vocab_term:
             return scored | {"logps": states.new_full(places.shape, torch.nan)}
@@ -123,10 +124,10 @@ class Scorer(nn.Module):
         scored["logps"], terms = self.through_head(logits, targets, vocab_term, reference)
         return scored if terms is None else scored | {"vocab_term": terms}
 
-    def _states_and_logits(self, rows: Rows) -> tuple[Tensor, Logits]:
-        if self.packed:
+    def states_and_logits(self, rows: Rows) -> tuple[Tensor, Logits]:
+        if self.has_plain_head:
             states = self.through_body(rows.inputs).index_select(0, rows.predictors)
-            return states.float(), self._with_head(states)
+            return states.float(), self.with_head(states)
         outputs, body = list[Tensor](), self.model.get_submodule(self.body_name)
         with body.register_forward_hook(lambda _, __, output: outputs.append(output[0])):
             logits = self.logits_at(rows.inputs, rows.predictors)
@@ -146,8 +147,10 @@ class Scorer(nn.Module):
         max_length: int | None = None,  # of a sample with its prompt. None: the model's positions
     ) -> list[Continuation]:
         stops, pad, pace = stop_token_ids(tokenizer), tokenizer.pad_token_id, pace or Pace()
-        sampler = Sampler(self.model, self.logits_at, self.packed, stops, pad, temperature, self.temperature, pace)
-        with self.autocast():
+        is_hybrid = self.packed and bool(recurrent_layers(self.model))  # only `generate` keeps those layers' states
+        decodes = self.packed and not is_hybrid
+        sampler = Sampler(self.model, self.logits_at, decodes, stops, pad, temperature, self.temperature, pace)
+        with self.autocast(), attending_by(self.own_attention, self.model) if is_hybrid else nullcontext():
             return sampler.draw(prompts, draws.to(self.device), max_tokens, max_length)
 
     def sample(

@@ -109,9 +109,9 @@ def gather_by_example(own: Iterable[tuple[MicroBatch, Sequence[T]]]) -> list[T]:
     return [by_index[index] for index in sorted(by_index)]
 
 
-def local(tensor: Tensor) -> Tensor:
+def local(tensor: T) -> T:
     """The part of a tensor that this worker holds."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return cast(T, tensor.to_local()) if isinstance(tensor, DTensor) else tensor
 
 
 def unsharded(tensor: T) -> T:

@@ -4,14 +4,15 @@ import random
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
-from leandpo.architecture import body_name, head_of, head_sizes, language_modules
-from leandpo.attention import PACKED, Layer, Unpackable, attend_in_row
+from leandpo.architecture import body_name, head_of, head_sizes, recurrent_layers
+from leandpo.attention import PACKED, Layer, Unpackable, attend_in_row, attending_by
 from leandpo.devices import without_tf32
 from leandpo.errors import UserError
 from leandpo.examples import Example
@@ -26,12 +27,15 @@ DEVICE_FAULTS = (torch.OutOfMemoryError, torch.AcceleratorError, torch.distribut
 @torch.compiler.set_stance("force_eager")
 @without_tf32()
 def why_not_packed(scorer: Scorer, max_length: int) -> str | None:
-    """None if it can be packed. It raises for a model that cannot take padded rows either."""
-    model, examples = scorer.model, _examples(scorer.model)
+    """None if it can be packed. It sets `has_plain_head`, and raises for a model that cannot take padded rows."""
+    model, examples, scorer.has_plain_head = scorer.model, _examples(scorer.model), False
     plain = _checked_plain_logits(scorer, examples)
+    noise, row = kernel_noise(scorer, examples, plain), packed_row(examples, scorer.device)
+    scorer.has_plain_head = _has_plain_head(scorer, examples)
     if reason := _why_never_packed(model, max_length):
         return reason
-    noise, row = kernel_noise(scorer, examples, plain), packed_row(examples, scorer.device)
+    if not scorer.has_plain_head:
+        return "it makes its logits in its own way"
     try:
         with _watched_attention(model, []) as attend:
             logits = scorer.logits_at(row.inputs | {"attend": attend}, row.predictors)
@@ -39,13 +43,9 @@ def why_not_packed(scorer: Scorer, max_length: int) -> str | None:
         raise
     except Exception as error:  # unknown architectures fail in unknown ways
         return _explained(error)
-    if logits.weight is not None and logits.hidden.shape[1:] != logits.weight.shape[1:]:
-        return "it has more layers between its body and its head"
-    if logits[:].shape != plain.shape:
-        return "it uses only a part of its head"
     # Rounding can send a token to another expert, so the worst few tokens are let off.
     if not _agree(logits[:], plain, scorer.compute_dtype, share=0.8, noise=noise):
-        return "its logits differ when packed: it counts positions or makes logits in its own way"
+        return "its logits differ when packed, as when it counts positions in its own way"
     if scorer.packed_only_for:  # such a scorer has a route of its own, with other kernels or collectives
         scorer.use_packed_rows()
         if not _agree(scorer.logits(examples)[0][: len(plain)], plain, scorer.compute_dtype, share=0.8, noise=noise):
@@ -53,10 +53,24 @@ def why_not_packed(scorer: Scorer, max_length: int) -> str | None:
     return None
 
 
+def _has_plain_head(scorer: Scorer, examples: list[Example]) -> bool:
+    """Whether a linear layer makes its logits of the body's output. That is made large, so that a soft cap shows."""
+    body, rounding = scorer.model.get_submodule(scorer.body_name), max(1e-5, 2 * torch.finfo(scorer.compute_dtype).eps)
+
+    def enlarge(_: Any, __: Any, output: Any) -> None:
+        output[0].mul_(16)
+
+    with suppress(UserError), blaming_the_model("it is no plain head"), body.register_forward_hook(enlarge):
+        states, own = scorer.states_and_logits(padded_rows(examples, scorer.device))
+        error = (scorer.with_head(states)[:] - own[:]).norm()
+        return type(head_of(scorer.model)) is nn.Linear and bool(error <= rounding * own[:].norm())
+    return False
+
+
 @torch.no_grad()
 def check_packs(skeleton: PreTrainedModel, max_length: int, setting: str) -> set[int]:
     """For a setting that needs packed rows: refuse what shows without weights. Returns the layers' numbers of heads."""
-    if reason := _why_never_packed(skeleton, max_length):
+    if reason := _why_never_packed(skeleton, max_length) or (recurrent_layers(skeleton) and "it has recurrent layers"):
         raise needs_packed_rows(setting, skeleton, reason)
     body, heads = skeleton.get_submodule(body_name(skeleton)), list[int]()
     inputs = packed_row(_examples(skeleton), skeleton.device).inputs
@@ -97,8 +111,6 @@ def _why_never_packed(model: PreTrainedModel, max_length: int) -> str | None:
     config = model.config.get_text_config()
     if type(head_of(model)) is not nn.Linear:
         return "its head is not a plain linear layer"
-    if any(isinstance(module, nn.Conv1d) for module in language_modules(model).values()):
-        return "its recurrent or convolutional layers would carry one example into the next"
     # A short probe would not see these two.
     if (getattr(config, "attention_chunk_size", None) or max_length) < max_length:
         return "it attends in chunks"
@@ -109,7 +121,7 @@ def _why_never_packed(model: PreTrainedModel, max_length: int) -> str | None:
 
 @contextmanager
 def _watched_attention(model: PreTrainedModel, heads: list[int]) -> Iterator[Callable]:
-    """The `attend` of one packed pass, which has to call it once in each layer. It notes each call's `heads`."""
+    """The `attend` of one packed pass, which has to reach every layer. It notes each call's `heads`."""
 
     def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, layer: Layer) -> Tensor:
         heads.append(query.shape[1])
@@ -117,13 +129,14 @@ def _watched_attention(model: PreTrainedModel, heads: list[int]) -> Iterator[Cal
             raise Unpackable("its attention does not take one query and one key per token")
         return attend_in_row(query, key, value, segments, layer)
 
-    config = model.config.get_text_config()
-    before, config._attn_implementation = config._attn_implementation, PACKED
-    try:
+    with attending_by(PACKED, model):
         yield attend
-    finally:
-        config._attn_implementation = before
-    if len(heads) != getattr(config, "num_hidden_layers", None):
+    config, layers = model.config.get_text_config(), recurrent_layers(model)
+    if any(getattr(layer.forward, "takes_row", None) is None for layer in layers):
+        raise Unpackable("its recurrent layers are not told where an example ends")
+    n_mlps = sum(kind in ("moe", "mlp") for kind in getattr(config, "layer_types", None) or [])
+    n_left = getattr(config, "num_hidden_layers", -1) - n_mlps - len(heads)
+    if not 0 <= n_left <= len(layers):  # a block may have both attention and a recurrent layer
         raise Unpackable("some of its layers mix tokens by other means than standard attention")
 
 

@@ -27,11 +27,11 @@ from leandpo import devices
 from leandpo.files import PACKAGE, ROOT, atomically, sound_lines
 from leandpo.redaction import redacted
 
-FORWARD_PASS = [PACKAGE / f"{name}.py" for name in ("logprobs", "packing", "attention", "head")]
+FORWARD_PASS = [PACKAGE / f"{name}.py" for name in ("logprobs", "packing", "attention", "recurrent", "head")]
 SAMPLER = [PACKAGE / "sampling.py"]
 LOOP = [ROOT / "trainers.py", *(PACKAGE / f"{name}.py" for name in ("batching", "optimizers", "reference"))]
 # Of the forward pass and of the sampler. Put in new ones after a change that moves no number beyond rounding.
-RELEASED = ("442912e278238822", "eec9288abf4a1d4d")
+RELEASED = ("516f47e4575925fa", "f8751bc9c41510cb")
 # A run resumes only under the code that began it. Raise this after a refactoring, which then counts as no edit.
 RELEASE = "5"
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")

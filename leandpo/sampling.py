@@ -8,7 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -300,6 +300,8 @@ class SharedCache:
         queries = self._by_row(query, self.n_slots).unflatten(1, (-1, groups)).flatten(2, 3)
         if (layer.window, groups) not in self.masks:
             self.masks[layer.window, groups] = self._mask(end, layer.window).to(query.dtype).repeat(1, 1, groups, 1)
+        if layer.sinks is not None:
+            layer = replace(layer, sinks=layer.sinks.repeat_interleave(self.n_slots))
         output = weigh_values(queries, keys, values, self.masks[layer.window, groups], layer)
         by_place = output.unflatten(2, (groups, -1)).flatten(1, 2).transpose(1, 2).flatten(0, 1)
         return by_place.index_select(0, self.places)

@@ -70,6 +70,8 @@ class SlicedScorer(Scorer):
             by_token = received.permute(2, 0, 1, 3).flatten(0, 1)[:length]
             return by_token.transpose(0, 1)[None]
 
+        if layer.sinks is not None:
+            layer = replace(layer, sinks=layer.sinks.chunk(n)[self.group.rank()])
         output = attend_in_row(with_own_heads(query), with_own_heads(key), with_own_heads(value), segments, layer)
         by_worker = F.pad(output, (0, 0, 0, 0, 0, n * n_own - length)).unflatten(0, (n_own, n)).transpose(0, 1)
         received = _Exchange.apply(by_worker, self.group)  # [n, tokens / n, heads / n, head size]

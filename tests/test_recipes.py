@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 # The source's beta, learning rate, schedule, batch size and length.
 PUBLISHED = {
     "qwen3_dpo_lora": (0.1, 5e-6, "linear", 16, 1024),
+    "qwen35_dpo_lora": (0.1, 5e-6, "linear", 16, 1024),
     "zephyr_sft": (None, 2e-5, "cosine", 128, 2048),
     "zephyr_dpo": (0.01, 5e-7, "cosine", 128, 1024),
     "llama3_simpo": (2.5, 1e-6, "cosine", 128, 2048),
@@ -86,6 +87,10 @@ def model_with(folder, start, template):
         (
             *("qwen3_dpo_lora", "qwen3", ("qwen3_instruct_2507", "<|im_end|>")),
             *("user\ntrain_prefs 0<|im_end|>\n<|im_start|>assistant\n", "yes<|im_end|>"),
+        ),
+        (
+            *("qwen35_dpo_lora", "qwen3_5_text", ("qwen3_5_think", "<|im_end|>")),
+            *("train_prefs 0<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n", "yes<|im_end|>"),
         ),
         (
             *("zephyr_sft", "mistral", (None, EOS), f"<|user|>\ntrain_sft 0{EOS}\n<|assistant|>\n"),

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from leandpo import devices, probe
+from leandpo import devices, probe, recurrent
 from leandpo.architecture import (
     auto_class,
     find_blocks,
@@ -121,11 +121,13 @@ def _choose_rows(scorer: Scorer, max_length: int, world: World | None) -> None:
         raise
     reason = next(filter(None, gather(reason)), None) if world else reason
     reshard(scorer)  # a pass that failed leaves a block gathered
+    say = world.say if world else print
+    for package in recurrent.missing_kernels(scorer.model, scorer.device) if scorer.device.type == "cuda" else ():
+        say(f'The recurrent layers lack their GPU kernel, which is faster: pip install ".[{package}]"')
     if not reason:
         return scorer.use_packed_rows()
     if scorer.packed_only_for:
         raise probe.needs_packed_rows(scorer.packed_only_for, scorer.model, reason)
-    say = world.say if world else print
     say(f"Falling back to padded rows, which is slower: {type(scorer.model).__name__} cannot be packed ({reason}).")
 
 
@@ -154,6 +156,7 @@ def load_model(source: Source, dtype: torch.dtype, n_tokens: int, read_weights: 
         model.tie_weights()
     model.config.get_text_config().output_router_logits = False  # a mixture of experts adds no balancing loss
     patch_layers(model)
+    recurrent.keep_to_segments(model)
     if n_tokens > model.get_input_embeddings().num_embeddings:
         _grow_vocabulary(model, n_tokens)
     _freeze_other_parts(model)

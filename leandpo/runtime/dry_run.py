@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from leandpo import devices
-from leandpo.architecture import cached_per_token, count_frozen, find_blocks, head_of, head_sizes
+from leandpo.architecture import cached_per_token, count_frozen, find_blocks, head_of, head_sizes, recurrent_layers
 from leandpo.batching import Schedule, is_online, split_evenly
 from leandpo.data.prepared import PreparedData
 from leandpo.devices import CHUNK_TOKENS, has_fixed_shapes
@@ -56,6 +56,7 @@ N_BATCHES = 32  # of the heaviest, that are looked at
 FLOAT32, FOUR_BITS, FOUR_BIT_SCALES = 4, 0.5, 0.016  # bytes per weight. Every worker holds all of the scales
 PINNED = 1.5  # host memory is pinned in powers of two, which adds about half
 ALIVE_IN_BACKWARD = 0.6  # of a block's passing activations, the share whose gradients exist at once: from the rehearsal
+SCAN_COPIES = 22  # of a scan's values in float32, in transformers' own backward pass without a kernel: likewise
 Lengths = list[list[int]]  # of some examples: the tokens in each one's prompt and responses
 Parts = dict[str, float]
 
@@ -80,7 +81,15 @@ class Shape:
         as_if_dense = Flops(2 * self.in_blocks, 4 * self.query_width * self.layers, 2 * self.vocabulary * self.width)
         self.flops = Flops.of(skeleton) or as_if_dense
         self.mlp_matrices = 3 if any(part in name for name, _ in sizes for part in ("gate", ".v1", ".w3")) else 2
-        in_mlp = self.flops.per_token / 2 / self.layers - 2 * self.width * (self.query_width + self.key_width)
+        recurrent = recurrent_layers(skeleton)
+        self.recurring = len(recurrent) / self.layers  # shares of the blocks
+        self.attending = self.flops.per_attended_token / as_if_dense.per_attended_token
+        inside: list[Any] = [each for layer in recurrent[:1] if "A_log" in dir(layer) for each in layer.children()]
+        self.conv_width = sum(each.in_channels for each in inside if isinstance(each, nn.Conv1d))
+        self.scan_width = max([0, *(x.in_features for x in inside if getattr(x, "out_features", 0) == self.width)])
+        in_recurrent = sum(weight.numel() for layer in recurrent for weight in layer.parameters()) / self.layers
+        in_attention = self.attending * 2 * self.width * (self.query_width + self.key_width)
+        in_mlp = self.flops.per_token / 2 / self.layers - in_attention - in_recurrent
         self.mlp_width = max(in_mlp, 0) / self.width / self.mlp_matrices  # over a token's experts
         modules: list[Any] = [module for block in blocks for module in block.modules()]
         inputs = [module.in_features for module in modules if isinstance(module, nn.Linear)]
@@ -97,6 +106,7 @@ class Row:
     tokens: int
     keys: int  # a prompt counts once for each response
     response_tokens: int
+    padded: int = 0  # with every prompt and response as long as the longest
 
 
 def fullest(*moments: Parts) -> Parts:
@@ -153,7 +163,11 @@ class Memory:
             return Row(fixed_length(tokens), fixed_length(tokens), fixed_length(responses))
         keys = tokens + sum(prompt * (len(others) - 1) for prompt, *others in lengths)
         keys *= self.cp_size // math.gcd(self.cp_size, self.shape.key_heads)  # workers may share a key head
-        return Row(*(math.ceil(count / self.cp_size) for count in (tokens, keys, responses)))
+        wholes = [prompt + response for prompt, *others in lengths for response in others]
+        padded = len(wholes) * max(wholes)
+        if self.config.micro_batch_tokens and len(lengths) > 1:  # the trainer would split it further
+            padded = min(padded, self.config.micro_batch_tokens)
+        return Row(*(math.ceil(count / self.cp_size) for count in (tokens, keys, responses, padded)))
 
     def stream(self, row: Row) -> float:
         """One copy of the hidden states."""
@@ -179,6 +193,8 @@ class Memory:
         if shape.has_exact_keys and size < FLOAT32:  # a norm's input and output, in place of the rounded output
             inputs += shape.width * (2 * FLOAT32 - size)
         attention = 2 * size * (shape.query_width + shape.key_width * row.keys / row.tokens)
+        recurrent = 3 * size * shape.conv_width + (3 * FLOAT32 + size) * shape.scan_width  # with its gated norm
+        attention = shape.attending * attention + shape.recurring * recurrent * self.tp_size  # which stays whole
         mlp = 2 * size * shape.mlp_width * (shape.mlp_matrices - 1)
         mask = row.tokens * size if has_fixed_shapes(self.config) else 0
         return row.tokens * (norms + inputs + mask + (attention + mlp) / self.tp_size)
@@ -187,6 +203,9 @@ class Memory:
         """The activations that are alive at once in a block that keeps none."""
         wide = (self.shape.mlp_matrices + (0 if self.is_full else 1)) * self.shape.mlp_width / self.tp_size
         return tokens * (wide * self.size + 4 * self.shape.width * self.stream_size)
+
+    def in_scan(self, n_padded: int) -> float:
+        return SCAN_COPIES * FLOAT32 * self.shape.scan_width * n_padded
 
     def in_update(self, row: Row, is_accumulating: bool) -> Parts:
         """At the fullest moment of the backward pass."""
@@ -210,6 +229,7 @@ class Memory:
         sent_and_received = FLOAT32 * (1 + self.tp_size / self.n_workers) if self.uses_fsdp else 0
         of_block = shape.in_blocks / shape.layers / self.tp_size * (size + sent_and_received) if self.is_full else 0
         recomputed = (in_block if recomputes else 0) + ALIVE_IN_BACKWARD * self.passing(row.tokens)
+        recomputed += self.in_scan(row.padded)
         in_a_block = {"copies of weights": copies + self.block_copy + self.expanded}
         in_a_block["temporary"] = recomputed + of_block + of_head_copy
 
@@ -225,7 +245,8 @@ class Memory:
 
     def in_evaluation(self, row: Row, n_samples: int, prompt_length: int, longest_sample: int) -> Parts:
         cache = 2 * self.shape.layers * self.shape.key_width * self.size * n_samples * longest_sample / self.tp_size
-        activations = max(cache + self.passing(n_samples * prompt_length), self.passing(row.tokens))
+        sampling = self.shape.attending * cache + self.passing(n := n_samples * prompt_length) + self.in_scan(n) / 2
+        activations = max(sampling, self.passing(row.tokens) + self.in_scan(row.padded) / 2)  # half needs no gradient
         copies = self.outer_copy + self.block_copy * (2 if self.uses_fsdp else 1) + self.expanded
         parts = {"gradients": 0.0, "activations": max(activations, 2 * self.joined(row)), "copies of weights": copies}
         return self.resident | parts

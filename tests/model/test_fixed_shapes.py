@@ -7,6 +7,7 @@ from loss_cases import options_for
 from plain_training import ONE, SPLIT, TWO_ACCUMULATED
 from scoring import (
     CANNOT_BE_PACKED,
+    HYBRIDS,
     KINDS_OF_LOSS,
     assert_equals_plain_forward,
     fixed_scorer,
@@ -32,7 +33,7 @@ def test_the_lengths_are_few_and_add_at_most_half():
     assert all(n <= length <= max(1.5 * n, 256) and fixed_length(length) == length for n, length in lengths.items())
 
 
-@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name not in CANNOT_BE_PACKED])
+@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name not in CANNOT_BE_PACKED + HYBRIDS])
 def test_logps_and_gradients_equal_the_plain_forward(architecture, tiny):
     assert_equals_plain_forward(fixed_scorer(tiny(architecture)), tiny(architecture), random_examples(0))
 

@@ -118,7 +118,7 @@ def test_values_return_to_their_responses():
 # ---- Long rows
 
 
-@pytest.mark.parametrize("architecture", ["gpt_neox", "llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("architecture", ["gpt_neox", "llama", "mistral", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("block", [1, 3])
 def test_attention_in_blocks_equals_the_plain_forward(architecture, block, tiny, monkeypatch):
     monkeypatch.setattr(attention, "BLOCK_QUERIES", block)

@@ -9,7 +9,7 @@ import helpers
 import pytest
 import torch
 from resuming import cut_back
-from scoring import assert_equals_plain_forward, fixed_scorer, probed_scorer, random_examples
+from scoring import HYBRIDS, assert_equals_plain_forward, fixed_scorer, probed_scorer, random_examples
 
 from benchmarks import gpu
 from benchmarks.harness import DEVICE
@@ -36,7 +36,9 @@ def on_the_device(monkeypatch, request):
     devices.set_up(DEVICE, tf32=False)  # an earlier test's trainer may have turned it on
 
 
-@pytest.mark.parametrize("architecture", ["gpt_neox", "llama", "mistral", "gemma2", "mixtral", "dbrx"])
+@pytest.mark.parametrize(
+    "architecture", ["gpt_neox", "llama", "mistral", "gemma2", "mixtral", "dbrx", "gpt_oss", *HYBRIDS]
+)
 def test_float32_equals_the_plain_forward(architecture, tiny):
     scorer = probed_scorer(tiny(architecture), device=DEVICE)
     assert scorer.packed

@@ -38,6 +38,7 @@ def test_offloading_saves_each_blocks_input_and_changes_no_number(run, monkeypat
         ("gemma2", TWO),
         slow("gpt_neox", TWO_BY_TWO),
         slow("mixtral", FOUR),
+        slow("gpt_oss", TWO),
     ],
 )
 def test_one_example_per_batch_equals_plain_training(architecture, layout, check_against_plain_training, tiny):

@@ -5,6 +5,8 @@ import re
 import pytest
 import torch
 from scoring import (
+    Operations,
+    random_examples,
     unprobed_scorer,
 )
 
@@ -17,7 +19,7 @@ def test_the_probe_notices_logits_that_the_head_does_not_explain(dtype, tiny):
     scorer = unprobed_scorer(tiny(), dtype)
     assert why_not_packed(scorer, 64) is None
     scorer.model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 0.9)
-    assert "logits differ" in why_not_packed(scorer, 64)
+    assert "logits in its own way" in why_not_packed(scorer, 64)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -41,9 +43,25 @@ def test_the_probe_tells_a_sensitive_models_rounding_from_a_fault(tiny, monkeypa
     assert all("logits differ" in why_not_packed(scorer, 64) for scorer in scorers)
 
 
-@pytest.mark.parametrize("architecture, reason", [("lfm2", "convolutional layers"), ("gpt_oss", "attention sinks")])
-def test_a_reason_is_in_words(architecture, reason, tiny):
-    assert reason in why_not_packed(unprobed_scorer(tiny(architecture)), 64)
+def test_padded_rows_get_the_chunked_head_where_it_is_a_plain_one(tiny, monkeypatch):
+    monkeypatch.setitem(devices.CHUNK_TOKENS, "cpu", 16)
+    scorer = unprobed_scorer(tiny("bloom"))
+    assert "positions or masks" in why_not_packed(scorer, 64)
+    with Operations() as seen:
+        scorer(random_examples(0, count=40))[0].sum().backward()
+    vocabulary = scorer.model.config.vocab_size
+    assert max(shape.numel() for shape in seen.shapes if vocabulary in shape) == vocabulary * 32  # the weight
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("change", [lambda logits: logits * 0.98, lambda logits: 30 * torch.tanh(logits / 30)])
+@pytest.mark.parametrize("architecture", ["bloom", "llama"])
+def test_a_slight_scale_or_a_high_cap_is_no_plain_head(architecture, change, dtype, tiny):
+    scorer = unprobed_scorer(tiny(architecture), dtype)
+    why_not_packed(scorer, 64)
+    assert scorer.has_plain_head
+    scorer.model.lm_head.register_forward_hook(lambda module, inputs, logits: change(logits))
+    assert why_not_packed(scorer, 64) and not scorer.has_plain_head
 
 
 def attend_wrongly_with_shared_keys(query, key, *rest, attend=attention._attend):

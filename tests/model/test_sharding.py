@@ -99,16 +99,16 @@ def test_every_layout_gives_the_same_updates(layout, one_process, run, tiny):
     "architecture, layout",
     [
         ("mixtral", [TP, "n_workers=2"]),
-        *((name, [TP, "n_workers=2"]) for name in ["qwen2", "gemma2"]),
+        *((name, [TP, "n_workers=2"]) for name in ["qwen2", "gemma2", "gpt_oss", "qwen3_5_text"]),
         ("qwen3", [TP, "n_workers=4", "trainer.tp_size=2", "activation_checkpointing=true"]),
-        *((name, [FSDP, "n_workers=2"]) for name in ["gpt2", "gpt_oss"]),
+        *((name, [FSDP, "n_workers=2"]) for name in ["gpt2", "bloom"]),
     ],
     ids=str,
 )
 def test_architectures_shard(architecture, layout, run, tiny):
     model = f"model.name_or_path={tiny(architecture)}"
     sharded = run(model, *layout, "gradient_accumulation_steps=2")
-    assert ("padded rows" in sharded.printed_by_workers()) == (architecture == "gpt_oss")
+    assert ("padded rows" in sharded.printed_by_workers()) == (architecture == "bloom")
     assert_same_run(sharded, run(model), weights_in(tiny(architecture)))
 
 

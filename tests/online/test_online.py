@@ -158,9 +158,10 @@ def test_any_layout_draws_the_plain_samples_and_makes_the_plain_updates(loss, la
     assert actual.series("kl/eval")[0] == pytest.approx(0, abs=1e-5) and len(actual.series("reward/eval")) == 2
 
 
-def test_a_model_that_needs_padded_rows_trains_online(online, rows, run, tiny):
-    actual = run(*online, "loss=rloo", f"loss.beta={BETA}", f"model.name_or_path={tiny('bloom')}", *LAYOUTS["sharded"])
-    assert_is_plain_training(actual, tiny("bloom"), rows["train"], "rloo")
+@pytest.mark.parametrize("name", ["bloom", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
+def test_a_model_that_samples_by_its_own_generate_trains_online(name, online, rows, run, tiny):
+    actual = run(*online, "loss=rloo", f"loss.beta={BETA}", f"model.name_or_path={tiny(name)}", *LAYOUTS["sharded"])
+    assert_is_plain_training(actual, tiny(name), rows["train"], "rloo")
 
 
 @pytest.mark.parametrize("architecture", ["gptj", "gemma2", "bloom"])  # a head with a bias, a soft cap, padded rows

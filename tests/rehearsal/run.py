@@ -54,6 +54,7 @@ MEMORY_RUNS: dict[str, tuple[list[str], int | None]] = {
         ("128k tokens, offloaded", f"{LONG} trainer.cp_size=4 activation_offload=true", 131072),
     ]
 }
+MEMORY_RUNS["Qwen3.5"] = ["experiment=qwen35_dpo_lora", "sample_during_eval=false", "max_length=256"], 256
 MEMORY_TOLERANCE = 0.10
 
 

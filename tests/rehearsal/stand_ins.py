@@ -38,6 +38,10 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         dict(hidden_size=2560, intermediate_size=9728, num_attention_heads=32, num_key_value_heads=8, head_dim=128)
         | dict(num_hidden_layers=36, vocab_size=151936, tie_word_embeddings=True),
     ),
+    "Qwen/Qwen3.5-4B": (
+        "qwen3_5_text",
+        dict(hidden_size=2560, intermediate_size=9216, num_hidden_layers=32, tie_word_embeddings=True),
+    ),
     "Qwen/Qwen2-7B": (
         "qwen2",
         dict(hidden_size=3584, intermediate_size=18944, num_attention_heads=28, num_key_value_heads=4)

@@ -41,7 +41,8 @@ def test_each_recipe_and_route_waits_for_the_device_once_in_an_update(command):
 
 ONE_NODE = [("h100", 4), ("a100-40gb", 8)]
 STATED_CARDS = dict.fromkeys(["zephyr_sft", "zephyr_dpo", "llama3_simpo", "tulu3_dpo"], ONE_NODE)
-STATED_CARDS |= {"qwen3_dpo_lora": [("rtx4090", 1)], "gptj_tldr_dpo": [("h100", 2), ("a100-40gb", 4)]}
+STATED_CARDS |= {"gptj_tldr_dpo": [("h100", 2), ("a100-40gb", 4)]}
+STATED_CARDS |= dict.fromkeys(["qwen3_dpo_lora", "qwen35_dpo_lora"], [("rtx4090", 1)])
 
 
 @pytest.mark.parametrize("name", STATED_CARDS)

@@ -60,7 +60,11 @@ ARCHITECTURES = {
     ),
     "bloom": dict(hidden_size=32, n_layer=2, n_head=4),
     "lfm2": dict(GQA, layer_types=["conv", "full_attention"]),
-    "gpt_oss": dict(GQA, head_dim=8, num_local_experts=4, num_experts_per_tok=2),
+    "qwen3_5_text": dict(GQA, head_dim=16, layer_types=["linear_attention", "full_attention"])
+    | dict(linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=8, linear_value_head_dim=8),
+    "bamba": dict(GQA, attn_layer_indices=[1], mamba_n_heads=8, mamba_d_head=8, mamba_d_state=8),
+    "jamba": dict(GQA, attn_layer_period=2, attn_layer_offset=1, num_experts=2, mamba_d_state=4),
+    "gpt_oss": dict(GQA, head_dim=8, num_local_experts=4, num_experts_per_tok=2, sliding_window=5),
 }
 
 

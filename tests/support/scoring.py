@@ -17,7 +17,8 @@ from leandpo.model.loading import load_model
 from leandpo.model.weights import Source
 from leandpo.probe import why_not_packed
 
-CANNOT_BE_PACKED = ["bloom", "lfm2", "gpt_oss"]  # ALiBi, convolutions, attention sinks
+CANNOT_BE_PACKED = ["bloom"]  # for its ALiBi
+HYBRIDS = ["qwen3_5_text", "bamba", "jamba", "lfm2"]  # the delta rule, Mamba-2, Mamba-1, a convolution alone
 CPU = torch.device("cpu")
 KINDS_OF_LOSS = ["tdpo", "otpo", "kto", "reward_model", "list_dpo"]  # each asks something else of a scorer
 slow = partial(pytest.param, marks=pytest.mark.slow)

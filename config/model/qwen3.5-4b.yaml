@@ -1,0 +1,1 @@
+name_or_path: Qwen/Qwen3.5-4B
