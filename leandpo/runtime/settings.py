@@ -103,7 +103,7 @@ def defaults_for(config: DictConfig) -> dict[str, Any]:
 def check_values(config: DictConfig, config_name: str = "config") -> None:
     for key, default in declared_keys(config_name).items():
         group = key.partition(".")[0]
-        if group != key and not isinstance(config[group], DictConfig):
+        if group != key and group in config and not isinstance(config[group], DictConfig):
             raise UserError(f"{group} is a group of keys, such as {key}")
         value = OmegaConf.select(config, key, default=default)
         if group == "loss" or (value is None and (default is None or key in NULLABLE)):
