@@ -66,7 +66,7 @@ def _check_names(config: Any, values: dict[str, Any], run_dir: Path, given: set[
     if config.model.trust_remote_code and "model.trust_remote_code" not in given:
         raise UserError(f"{run_dir} ran its model's own code. If you trust it, add model.trust_remote_code=true")
     for key, value in values.items():
-        if key in ("loss._target_", "trainer._target_", "online.reward_function") and value:
+        if key in ("loss._target_", "trainer._target_", "online.reward_function", "optimizer") and "." in str(value):
             reason = why_not_import(str(value), [run_dir])
         else:
             reason = "it may name any function" if "_target_" in f"{key}{value}" else None

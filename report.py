@@ -41,10 +41,13 @@ def report(
     with writing_to(output), TemporaryDirectory() as temporary:
         Path(temporary, "results.md").write_text(text, "utf-8")
         Path(temporary, "results.tex").write_text("\n".join(tables.latex(*table) for table in made), "utf-8")
+        if samples := tables.side_by_side(groups, results):
+            Path(temporary, "samples.md").write_text(samples, "utf-8")
         figures = plots.draw_all(groups, Path(temporary))
         copy_over_own_files(Path(temporary), output)
     print(text)
-    say(f"In {output}: results.md, results.tex, and as PNG and PDF: {', '.join(figures) or 'no figure'}")
+    texts = "results.md, results.tex" + (", samples.md" if samples else "")
+    say(f"In {output}: {texts}, and as PNG and PDF: {', '.join(figures) or 'no figure'}")
 
 
 def find_baseline(groups: list[Group], name: str) -> Group:

@@ -7,7 +7,8 @@
     python train.py model=pythia28 loss=dpo model.archive=runs/sft/LATEST
     python train.py -m experiment=demo loss=dpo loss.beta=0.1,0.5 seed=0,1
 
-The same command with the same local_run_dir resumes. -m runs a sweep.
+The same command with the same local_run_dir resumes. resume_from=<a checkpoint> goes on under other settings.
+-m runs a sweep.
 """
 
 from collections.abc import Callable
@@ -21,13 +22,14 @@ from omegaconf import DictConfig
 
 from leandpo.batching import is_online
 from leandpo.data.prepared import PreparedData
-from leandpo.migrate import data_of_run
+from leandpo.migrate import data_of_child, data_of_run
 from leandpo.runtime.checks import Checked, check_config, check_models, check_new_run, check_unedited, trainer_class
 from leandpo.runtime.folders import claim_folder, get_local_dir, locked, name_run
+from leandpo.runtime.going_on import inherit
 from leandpo.runtime.job import Job, make_job
 from leandpo.runtime.launch import count_workers, launch
 from leandpo.runtime.settings import resolve
-from leandpo.runtime.sweep import Runs
+from leandpo.runtime.sweep import Runs, telling_how
 from preference_datasets import prepare_data
 from utils import run_with_hydra
 
@@ -39,13 +41,15 @@ def prepare(config: DictConfig, cleanup: ExitStack) -> Job | None:
         return None
     run_dir, cache_dir = name_run(config), get_local_dir(config.local_dirs)
     cleanup.enter_context(locked(run_dir))
-    saved = claim_folder(config, run_dir)
-    checked = check_models(config, count_workers(config), reward_function(config))
-    if not saved:
-        check_new_run(config, checked)
-    todays = partial(tokenize, config, checked, cache_dir)
-    data = data_of_run(todays, config, saved, checked.tokenizer, checked.needs.data, cache_dir)
-    return make_job(config, checked, data, cache_dir, saved)
+    with telling_how(config, run_dir):
+        saved = claim_folder(config, run_dir)
+        parent = inherit(config, saved, run_dir)
+        checked = check_models(config, count_workers(config), reward_function(config))
+        if not saved:
+            check_new_run(config, checked)
+        todays = partial(tokenize, config, checked, cache_dir)
+        data = data_of_run(todays, config, saved, checked.tokenizer, checked.needs.data, cache_dir)
+        return make_job(config, checked, data_of_child(data, config, parent), cache_dir, saved, parent)
 
 
 def reward_function(config: DictConfig) -> tuple[ModuleType, str] | None:

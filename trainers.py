@@ -31,10 +31,10 @@ from leandpo.architecture import recurrent_layers
 from leandpo.batching import Batches, MicroBatch, in_batches, is_online, n_tokens, split_batch, with_random_columns
 from leandpo.console import progress_of
 from leandpo.devices import to_device
-from leandpo.errors import UserError
+from leandpo.errors import UserError, did_you_mean
 from leandpo.examples import Example
 from leandpo.logprobs import Scorer
-from leandpo.loss_api import Columns, Loss, Needs, Responses, gather_responses
+from leandpo.loss_api import REFERENCE, Columns, Loss, Needs, Responses, gather_responses
 from leandpo.loss_config import build_for_model, watch_first_micro_batch
 from leandpo.losses import preference_loss as preference_loss  # forks of the DPO paper's code import it from here
 from leandpo.model import adapters, fsdp
@@ -44,10 +44,10 @@ from leandpo.model.loading import load_scorer
 from leandpo.model.precision import Precision, check_precision
 from leandpo.model.weights import Source
 from leandpo.optimizers import (
-    NEED_WHOLE_WEIGHTS,
     add_loss_parameters,
     build_optimizer,
     gradients_of,
+    needs_whole_weights,
     set_learning_rates,
 )
 from leandpo.parallel import World, gather, gather_by_example, global_norm, largest, local, on_first_host
@@ -59,7 +59,7 @@ from leandpo.runtime.launch import catching_stop_signals
 from leandpo.runtime.log import Log, describe_parameters, describe_run
 from leandpo.runtime.metrics import MetricMeans, by_example
 from leandpo.runtime.reference_cache import ReferenceCache
-from leandpo.runtime.state import State, load_extra, save_extra
+from leandpo.runtime.state import EXTRA, State, load_extra, save_extra
 from leandpo.sampling import Continuation, sample_length, sample_together
 
 
@@ -72,16 +72,19 @@ class BasicTrainer:
         self.job, self.config = job, job.config
         self.world = self.join_workers()
         self.progress: Progress = read_progress(job.checkpoint)
+        if job.is_new:  # with resume_from, it keeps only the counters
+            self.progress = Progress(
+                self.progress.updates, self.progress.examples, updates_on_batch=self.progress.updates_on_batch
+            )
         self.loss = self.load_loss()
         self.batches = self.make_batches()
         if is_online(self.config) and not self.batches.samples_online:
             raise UserError("online.n_samples is set, but the trainer's make_batches gives no OnlineBatches")
         describe_run(self.config, self.world, self.batches)
         self.log = Log(job.config, job.run_dir, self.progress.log_sizes)
-        self.eval_metrics: dict[str, float] = {}
 
         self.pads_rows = False  # until a model is loaded that cannot take packed rows
-        self.frozen_models = {name: self.load_frozen(FROZEN + name, source) for name, source in job.frozen.items()}
+        self.frozen_models = {name: self.load_frozen(name, source) for name, source in job.frozen.items()}
         self.load_policy_and_reference()
         self.optimizer = build_optimizer(job.config, self.weights.values())
         add_loss_parameters(self.optimizer, self.loss_parameters)
@@ -99,6 +102,10 @@ class BasicTrainer:
     @property
     def needs(self) -> Needs:
         return Needs(self.loss)
+
+    @property
+    def eval_metrics(self) -> dict[str, float]:
+        return self.progress.eval_metrics
 
     @property
     def loss_parameters(self) -> list[nn.Parameter]:
@@ -120,7 +127,7 @@ class BasicTrainer:
             loss.load_state_dict(reward_model.stored_in(self.job.policy), strict=False)
         for weight in loss.to(self.world.loss_device).parameters():
             dist.broadcast(weight.data, src=0)
-        if not self.job.checkpoint:
+        if self.job.is_new:
             watch_first_micro_batch(loss, self.world.loss_device)
         return loss
 
@@ -135,7 +142,12 @@ class BasicTrainer:
         def score(batch: list[Example], train: bool) -> list[np.ndarray]:
             return self.score_batch(partial(self.reference.score, keep_logits=False), batch, train)
 
-        return OnlineBatches(self.job, self.world, self.loss, self.progress, sample, score, self.save)
+        def score_with_policy(batch: list[Example], train: bool) -> list[np.ndarray]:
+            return self.score_batch(self.policy, batch, train)
+
+        return OnlineBatches(
+            self.job, self.world, self.loss, self.progress, sample, score_with_policy, score, self.save
+        )
 
     # ---- The models
 
@@ -143,7 +155,7 @@ class BasicTrainer:
         """The policy starts out as its own reference, so a second model is loaded only where that will not do."""
         job, config = self.job, self.config
         precision, reference_precision = Precision.of_policy(config.model), Precision.of_reference(config.model)
-        is_live = config.live_reference or self.needs.vocab_term or moves(config) or not self.batches.known_in_advance
+        is_live = config.live_reference or moves(config) or self.runs_live(REFERENCE)
         starts_as_policy = job.reference == job.policy and reference_precision == precision
         policy_serves = starts_as_policy and (adapters.has_adapter(config) or not is_live)
 
@@ -153,7 +165,7 @@ class BasicTrainer:
             self.start_reference(scorer, LiveReference(scorer) if is_live else None)
             del scorer  # once it is cached, it makes room for the policy
         self.policy = self.load(job.policy, precision, trainable=True)
-        if config.check_precision and not job.checkpoint:
+        if config.check_precision and job.is_new:
             check_precision(self.policy, job.data.train, self.world)
         self.weights = {name: weight for name, weight in self.policy.model.named_parameters() if weight.requires_grad}
         self.world.say(describe_parameters(config, self.policy.model, self.loss))
@@ -175,15 +187,19 @@ class BasicTrainer:
         self.pads_rows |= pads_scans or not scorer.packed
         return scorer
 
-    def load_frozen(self, kind: str, source: Source) -> Reference:
+    def runs_live(self, name: str) -> bool:
+        """Whether a frozen model has to stay, as no cache can hold what the loss reads of it."""
+        return name in self.needs.vocab_models or not self.batches.known_in_advance
+
+    def load_frozen(self, name: str, source: Source) -> Reference:
         scorer = self.load(source, Precision.of_reference(self.config.model), trainable=False)
-        if not self.batches.known_in_advance:
+        if self.runs_live(name):
             return LiveReference(scorer)
-        return CachedReference(self.fill_cache(kind, source, scorer), self.world.loss_device)
+        return CachedReference(self.fill_cache(FROZEN + name, source, scorer), self.world.loss_device)
 
     def start_reference(self, scorer: Scorer, live: Reference | None) -> None:
         self.reference = live or CachedReference(self.cache_reference(scorer), self.world.loss_device)
-        if not self.job.checkpoint:
+        if self.job.is_new:
             self.log_samples("reference_samples", scorer)
 
     def cache_reference(self, scorer: Scorer) -> ReferenceCache:
@@ -210,27 +226,33 @@ class BasicTrainer:
         config, progress = self.config, self.progress
         self.restore_extra_state()
         add_loss_parameters(self.optimizer, self.loss_parameters)  # again, if a subclass has replaced either
-        if progress.evaluation_due or (progress.updates == 0 and (config.do_first_eval or not self.batches)):
-            self.evaluate()
+        if progress.evaluation_due or (self.job.is_new and (config.do_first_eval or not self.batches)):
+            self.evaluate_and_compare()
         n_left = len(self.batches) - progress.updates  # counted here: a fork's `update` may take no step, or several
-        total, is_quiet = self.batches.schedule.n_examples, not (self.world.is_main and self.batches)
+        total, is_quiet = self.batches.schedule.examples_seen()[-1], not (self.world.is_main and self.batches)
         bar = progress_of("Training", "example", total=total, initial=progress.examples, disable=is_quiet)
         with bar, catching_stop_signals() as caught:
-            for batch in self.batches.starting_at(progress.updates):
+            for batch in [] if progress.ends_early else self.batches.starting_at(progress.updates):
                 if (n_left := n_left - 1) < 0:
                     break
                 # Asked again, as a fork's `update` may not pass the signals on.
-                must_stop = self.update(batch, caught) or largest(len(caught))[0] > 0
-                bar.update(len(batch))
-                progress.evaluation_due = progress.examples % config.eval_every < len(batch) or n_left == 0
+                must_stop = self.update(batch, caught) or len(caught) > 0
+                must_stop, progress.ends_early = map(bool, largest(must_stop, progress.ends_early))
+                bar.update(progress.examples - bar.n)
+                is_time = progress.examples % config.eval_every < len(batch) and not progress.updates_on_batch
+                progress.evaluation_due = is_time or n_left == 0 or progress.ends_early
                 if progress.evaluation_due or must_stop:
                     self.save()  # first, so that an evaluation that runs out of memory loses nothing
                 if must_stop:
                     self.log.close()
                     sys.exit(128 + (caught[0] if caught else signal.SIGTERM))
                 if progress.evaluation_due:
-                    self.evaluate()
-        if n_left:
+                    self.evaluate_and_compare()
+                if progress.ends_early:
+                    break
+        if progress.ends_early:
+            self.world.say(f"The run ends early, after {progress.updates:,} of {len(self.batches):,} updates.")
+        elif n_left:
             self.save()
             raise UserError(f"the run's Batches gives {'more' if n_left < 0 else 'fewer'} batches than its len says")
         self.finish()
@@ -256,10 +278,13 @@ class BasicTrainer:
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.reference.after_update(self.policy)
-        self.progress.updates += 1
-        self.progress.examples += len(batch)
+        self.progress.count_update(len(batch), self.batches.schedule.updates_per_batch)
         self.log_update(batch, record, seconds=time.perf_counter() - started)
         return largest(len(caught_signals))[0] > 0
+
+    def end_early(self) -> None:
+        """End the run as a finished one, after this update or evaluation. One worker's call is enough."""
+        self.progress.ends_early = True
 
     def reseed(self) -> None:
         """From the seed and the update alone: workers agree, and a resumed run draws what an unbroken one would."""
@@ -287,7 +312,9 @@ class BasicTrainer:
     @torch.no_grad()
     def columns_for_loss(self, batch: list[Example], micro_batches: list[MicroBatch]) -> Columns:
         """Over the global batch: the data's, and those that a loss such as KTO makes from a first pass over it."""
-        columns, device = {}, self.world.loss_device
+        device = self.world.loss_device
+        sizes = {"batch_examples": len(batch), "batch_tokens": packing.count_scored(batch)}
+        columns = {name: torch.full([len(batch)], float(size), device=device) for name, size in sizes.items()}
         for name in batch[0].columns:
             columns[name] = to_device([example.columns[name] for example in batch], device, torch.float32)
         if batch_columns := self.needs.batch_columns:
@@ -307,12 +334,17 @@ class BasicTrainer:
             raise UserError("only a ListLoss takes more than two responses, or examples that differ in their number")
         flat = packing.token_data(examples, device)  # whatever is in here is [n, ...], over all response tokens
         with torch.no_grad():
-            flat["reference_logps"], reference_logits = self.score_with_reference(examples, bool(needs.vocab_term))
-            flat["frozen_logps"] = {name: model.score(examples, False)[0] for name, model in self.frozen_models.items()}
+            flat["reference_logps"], of_reference = self.score_with_reference(examples, REFERENCE in needs.vocab_models)
+            frozen = {
+                name: each.score(examples, name in needs.vocab_models) for name, each in self.frozen_models.items()
+            }
+        flat["frozen_logps"] = {name: logps for name, (logps, _) in frozen.items()}
+        logits: Any = [of_reference if name == REFERENCE else frozen[name][1] for name in needs.vocab_models]
         if needs.hidden:
-            flat |= self.policy.with_hidden_states(examples, needs.vocab_term, reference_logits, needs.logps)
+            flat |= self.policy.with_hidden_states(examples, needs.vocab_term, logits, needs.logps)
         else:
-            flat["logps"], flat["vocab_term"] = self.policy(examples, needs.vocab_term, reference_logits)
+            flat["logps"], flat["vocab_term"] = self.policy(examples, needs.vocab_term, *logits)
+        flat.setdefault("sampled_logps", flat["logps"].detach())
         responses = Responses(**flat).map(packing.arrangement(examples, device))  # [responses per example, B, T]
         if needs.data == "list":
             from leandpo.lists import as_lists
@@ -355,7 +387,7 @@ class BasicTrainer:
     def check_finite(self, record: dict[str, float], *names: str) -> None:
         # There is no loss where all online samples tie.
         if name := next((name for name in names if not math.isfinite(record.get(name, 0))), None):
-            latest = checkpoints.step_folder(self.job.run_dir, self.progress)
+            latest = self.job.run_dir / self.progress.folder_name
             kept = f"{latest} holds those weights, so do not use it" if latest.exists() else "They were not saved"
             advice = "Start again in a new local_run_dir, with a lower lr or in float32"
             raise UserError(f"{name} is not finite after {self.progress.updates} updates. {kept}. {advice}")
@@ -399,11 +431,24 @@ class BasicTrainer:
                 means.add(metrics, micro_batch.is_filler)
                 scored.append((micro_batch, metrics))
             rows += by_example(scored)
-        self.eval_metrics = {**means.read(), **self.batches.metrics}
+        self.progress.eval_metrics = {**means.read(), **self.batches.metrics}
         self.check_finite(self.eval_metrics, "loss/eval")
         self.log.by_example(self.progress.examples, rows)
         self.log.metrics(self.eval_metrics | self.counters(), always_show=True)
         self.log_samples("policy_samples", self.policy)
+
+    def evaluate_and_compare(self) -> None:
+        """For early_stopping. Only checkpoints compete, so the evaluation before the first update does not."""
+        self.evaluate()
+        metric, patience = self.config.early_stopping.metric, self.config.early_stopping.patience
+        if metric and metric not in self.eval_metrics:
+            raise UserError(
+                f"no evaluation gives early_stopping.metric={metric}.{did_you_mean(metric, self.eval_metrics)}"
+            )
+        is_best = metric and self.progress.evaluation_due and self.progress.count_evaluation(metric, patience)
+        if is_best and self.checkpoint_writer:
+            self.checkpoint_writer.keep_as_best(self.progress)
+        self.progress.ends_early = largest(self.progress.ends_early)[0] > 0
 
     def eval_batches(self) -> list[list[Example]]:
         return in_batches(self.batches.held_out(self.job.data.eval), self.config.eval_batch_size)
@@ -439,7 +484,7 @@ class BasicTrainer:
         return State(self.weights, self.loss, self.optimizer, moved, self.job.policy.trust_remote_code)
 
     def save(self) -> None:
-        folder = checkpoints.step_folder(self.job.run_dir, self.progress)
+        folder = self.job.run_dir / self.progress.folder_name
         if self.config.debug or gather(folder.exists())[0]:
             return
         if not all(gather(all(local(weight).isfinite().all() for weight in self.weights.values()))):
@@ -452,6 +497,8 @@ class BasicTrainer:
             # A fork that gathers something else, such as smaller or averaged weights, must not resume from that.
             is_plain = type(self).gather_state_dict is BasicTrainer.gather_state_dict
             self.training_state().save(unfinished, weights if is_plain else {})
+            if self.world.is_main:
+                self.batches.save(unfinished)
             if (extra := self.get_extra_state()) is not NotImplemented:
                 save_extra(unfinished, extra, self.world)
         if self.checkpoint_writer and self.progress.updates < len(self.batches):
@@ -459,6 +506,8 @@ class BasicTrainer:
             self.checkpoint_writer.keep_newest()
 
     def finish(self) -> None:
+        if self.batches:
+            self.save()  # which is done already, unless the run ends before its first update
         self.log.close()
         if self.batches and not self.config.debug:
             weights = {} if self.policy.peft_model else self.gather_state_dict()
@@ -486,7 +535,7 @@ class BasicTrainer:
             return
         if type(self).set_extra_state is BasicTrainer.set_extra_state:
             raise UserError(f"{type(self).__name__} defines get_extra_state, so to resume it needs set_extra_state")
-        if self.job.checkpoint:
+        if self.job.checkpoint and (not self.job.is_new or (self.job.checkpoint / EXTRA).exists()):
             self.set_extra_state(load_extra(self.job.checkpoint, fresh))
 
     # ---- What the sharded trainers change
@@ -521,7 +570,7 @@ class FSDPTrainer(BasicTrainer):
     def check(cls, config: DictConfig, model: PreTrainedModel, n_workers: int) -> None:
         if "cpu_offload" not in config.trainer:
             raise UserError(f"{cls.__name__} needs its options: add trainer=FSDPTrainer or TensorParallelTrainer")
-        if config.optimizer in NEED_WHOLE_WEIGHTS:
+        if needs_whole_weights(config):
             raise UserError(f"optimizer={config.optimizer} cannot step on sharded weights: use trainer=BasicTrainer")
 
     def shard(self, scorer: Scorer, unit: nn.Module, modules: list[nn.Module]) -> None:

@@ -1,4 +1,4 @@
-"""Time an online update beside TRL's RLOO, and the sampler beside `generate`: python -m benchmarks.online
+"""Time an online update beside TRL's GRPO, and the sampler beside `generate`: python -m benchmarks.online
 
 Each round takes 8 other prompts of HH, and draws 4 samples of up to 64 tokens for each. TRL samples for itself, which
 is timed, and then trains on our samples, so that the gradients can be compared. The reward is free for both.
@@ -12,7 +12,7 @@ import torch
 from benchmarks.harness import DEVICE, LR, Result, compose, print_machine, quiet, spread, time_ratios
 from benchmarks.original import load
 from benchmarks.rivals import score_only_responses
-from benchmarks.trl_online import our_online_run, trl_rloo
+from benchmarks.trl_online import our_online_run, trl_groups
 from benchmarks.trl_training import Run
 from leandpo.data.prompts import in_order, read_sides
 from leandpo.data.splits import find_splits
@@ -23,7 +23,7 @@ from leandpo.model.weights import Source, tokenizer_for
 from leandpo.runtime.folders import get_local_dir
 from utils import one_line_errors
 
-N_PROMPTS, N_SAMPLES, NEW_TOKENS, BETA = 8, 4, 64, 0.05
+N_PROMPTS, N_SAMPLES, NEW_TOKENS = 8, 4, 64
 PROMPT_TOKENS = 256  # TRL pads every row to the longest, and with HH's longest it needs over 23 GB
 TRL_PARTS = 2  # without checkpointing, all its 32 rows at once take over 12 GB
 
@@ -44,12 +44,12 @@ def hh_prompts(dataset: str, model: str) -> list[dict[str, Any]]:
 
 
 def update(model: str, rows: list[dict[str, Any]], new_tokens: int) -> tuple[Run, Run]:
-    options = ["loss=rloo", f"loss.beta={BETA}", "optimizer=AdamW", f"lr={LR}", f"online.n_samples={N_SAMPLES}"]
+    options = ["loss=grpo", "optimizer=AdamW", f"lr={LR}", f"online.n_samples={N_SAMPLES}"]
     options += [f"batch_size={len(rows)}", f"online.max_new_tokens={new_tokens}"]
-    tuned = {"beta": BETA, "optim": "adamw_torch_fused", "learning_rate": LR, "activation_checkpointing": False}
+    tuned = {"optim": "adamw_torch_fused", "learning_rate": LR, "activation_checkpointing": False}
     with quiet():
         ours = our_online_run(model, rows, *options, run=Unwatched())
-        theirs = trl_rloo(model, ours.batches, new_tokens, TRL_PARTS, run=Unwatched(), **tuned)
+        theirs = trl_groups("grpo", model, ours.batches, new_tokens, TRL_PARTS, run=Unwatched(), **tuned)
     error = abs(ours.grad_norms[0] / theirs.grad_norms[0] - 1)
     print(f"leandpo {ours.seconds:.1f} s, TRL {theirs.seconds:.1f} s. The gradient norms agree to {error:.0e}")
     assert error < 1e-3, "the two did not do the same work"
@@ -84,7 +84,7 @@ def main() -> None:
     args = parser.parse_args()
     print_machine()
     score_only_responses()
-    print(f"## RLOO updates of {args.model}, sampling and reference included. The first pays for set-up")
+    print(f"## GRPO updates of {args.model}, sampling included. The first pays for set-up")
     update(args.model, [{"prompt": "Hello"}], 2)
     rows = hh_prompts(args.data, args.model)
     runs = [update(args.model, rows[n * N_PROMPTS : (n + 1) * N_PROMPTS], NEW_TOKENS) for n in range(args.rounds)]

@@ -1,4 +1,4 @@
-"""Compare online DPO and RLOO with TRL's trainers, over whole runs: python -m benchmarks.trl_online
+"""Compare online DPO, RLOO and GRPO with TRL's trainers, over whole runs: python -m benchmarks.trl_online
 
 Ours samples, and TRL's trainer is handed those samples and rewards in place of its own. Both use SGD, since Adam would
 hide a gradient's scale. Each comparison is also made once with a wrong β, which has to fail it.
@@ -7,6 +7,7 @@ hide a gradient's scale. Each comparison is also made once with a wrong β, whic
 import random
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -24,6 +25,14 @@ from leandpo.examples import Example
 from leandpo.online import OnlineBatches
 
 UPDATES, NEW_TOKENS = 5, 12
+# The loss, the updates per batch, the temperature and β.
+GRPO_CASES = [("grpo", n, temperature, beta) for n in (1, 4) for temperature, beta in [(1.0, 0), (0.7, 0.1)]]
+GRPO_CASES += [("dr_grpo", 4, 1.0, 0), ("dapo", 4, 1.0, 0)]
+IN_TRL: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
+    "dapo": {"epsilon_high": 0.28, "mask_truncated_completions": True},
+}
 
 
 def any_reward(prompt: object, responses: list[str], row: object) -> list[float]:
@@ -50,25 +59,36 @@ def trl_run(kind: Any, config: Any, model: str, batches: Batches, run: Any = Non
 
     def make_trainer(**given: Any) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        tokenizer.pad_token = tokenizer.eos_token  # TRL takes a sample that ends in its pad token for finished
         trainer: Any = kind(load(model), reward_funcs=lambda **_: trainer.rewards, processing_class=tokenizer, **given)
         trainer.batches, trainer.surrogates = iter(batches), surrogates
         return trainer
 
     rows = [{"prompt": "replaced"} for batch in batches for _ in batch]
-    settings |= {"max_steps": len(batches), "temperature": 1.0, "disable_dropout": True}
+    settings = {"max_steps": len(batches) * settings.get("num_iterations", 1), "temperature": 1.0} | settings
+    settings |= {"disable_dropout": True}
     run = run_trl(make_trainer, config, rows, run or Run(), **settings)
     run.losses = surrogates or run.losses
     return run
 
 
-class ReplayedRLOO(trl.RLOOTrainer):
+class Replayed:
     batches: Iterator[Any]
-    surrogates: list[float]
 
     def _tokenize_prompts(self, prompts: list) -> tuple[list[list[int]], None, dict]:
         self.batch = next(self.batches)
         self.rewards = [score for example in self.batch for score in example.scores]
         return [example.prompt for example in self.batch for _ in example.responses], None, {}
+
+
+class ReplayedGRPO(Replayed, trl.GRPOTrainer):
+    def _generate_single_turn(self, *args: Any, **keywords: Any) -> tuple[list[list[int]], None, None]:
+        super()._generate_single_turn(*args, **keywords)  # only its time counts
+        return [response for example in self.batch for response in example.responses], None, None
+
+
+class ReplayedRLOO(Replayed, trl.RLOOTrainer):
+    surrogates: list[float]
 
     def _generate_single_turn(self, *args: Any) -> list[list[int]]:
         super()._generate_single_turn(*args)  # only its time counts
@@ -97,12 +117,13 @@ class ReplayedDPO(online_dpo.OnlineDPOTrainer):
         return *padded, None
 
 
-def trl_rloo(model: str, batches: Batches, new_tokens: int, parts: int = 1, **settings: Any) -> Run:
-    """It samples a whole batch at once, and makes its other passes in so many `parts`."""
+def trl_groups(loss: str, model: str, batches: Batches, new_tokens: int, parts: int = 1, **settings: Any) -> Run:
+    """RLOO or GRPO. It samples a whole batch at once, and makes its other passes in so many `parts`."""
     n_samples = len(batches[0][0].responses)
     settings |= {"per_device_train_batch_size": len(batches[0]) * n_samples // parts}
     settings |= {"gradient_accumulation_steps": parts, "num_generations": n_samples}
-    return trl_run(ReplayedRLOO, trl.RLOOConfig, model, batches, max_completion_length=new_tokens, **settings)
+    kinds = (ReplayedRLOO, trl.RLOOConfig) if loss == "rloo" else (ReplayedGRPO, trl.GRPOConfig)
+    return trl_run(*kinds, model, batches, max_completion_length=new_tokens, **settings)
 
 
 def trl_dpo(model: str, batches: Batches, new_tokens: int, **settings: Any) -> Run:
@@ -115,6 +136,7 @@ def comparisons(folder: Path) -> Iterator[Row]:
     words = [word for word in VOCABULARY if word.startswith("w")]
     rows = [{"prompt": " ".join(rng.choices(words, k=rng.randint(3, 10)))} for _ in range(UPDATES * BATCH_SIZE)]
     shared = [f"online.max_new_tokens={NEW_TOKENS}", f"loss.beta={BETA}"]
+    trl_rloo = partial(trl_groups, "rloo")
     for loss, n_samples, rival in [("dpo", 2, trl_dpo), ("rloo", 2, trl_rloo), ("rloo", 4, trl_rloo)]:
         ours = our_online_run(model, rows, f"loss={loss}", f"online.n_samples={n_samples}", *shared)
         ends = {each[-1] == VOCABULARY["<eos>"] for batch in ours.batches for one in batch for each in one.responses}
@@ -124,6 +146,19 @@ def comparisons(folder: Path) -> Iterator[Row]:
             label = f"{loss}, {n_samples} samples" + ("" if beta == BETA else f", wrong: TRL at β {beta}")
             yield label, [*errors_of(ours, theirs), ours.error_of_change(theirs)], beta == BETA
 
+    for loss, n_updates, temperature, beta in GRPO_CASES:
+        options = [f"online.updates_per_batch={n_updates}", f"online.temperature={temperature}", f"loss.beta={beta}"]
+        ours = our_online_run(model, rows, f"loss={loss}", "online.n_samples=4", shared[0], *options)
+        settings = {"num_iterations": n_updates, "temperature": temperature, "beta": beta, **IN_TRL[loss]}
+        # By default TRL multiplies the KL term by ρ, which the paper does not.
+        settings |= {"use_bias_correction_kl": False, "optim": "sgd", "learning_rate": LR}
+        for wrong in [{}, {"epsilon": 0.05}] if (loss, n_updates, temperature) == ("grpo", 4, 1.0) else [{}]:
+            theirs = trl_groups(loss, model, ours.batches, NEW_TOKENS, **settings | wrong)
+            label = f"{loss}, {n_updates} updates, T {temperature}, β {beta}" + (", wrong: clip 0.05" if wrong else "")
+            pairs = (ours.losses, theirs.losses), (ours.grad_norms, theirs.grad_norms)
+            gaps = [(torch.tensor(x) - torch.tensor(y)).abs().max().item() for x, y in pairs]  # either may be 0
+            yield label, [*gaps, ours.error_of_change(theirs)], not wrong
+
 
 if __name__ == "__main__":
-    print_errors(f"online, {UPDATES} updates, against TRL {trl.__version__}", comparisons, "change of the weights")
+    print_errors(f"online, {UPDATES} batches, against TRL {trl.__version__}", comparisons, "change of the weights")

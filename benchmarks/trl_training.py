@@ -92,7 +92,7 @@ def our_run(model: str, rows: list[dict[str, Any]], *overrides: str, run: Any = 
         Path(folder, "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         config.model.name_or_path, config.datasets, config.local_dirs = model, [f"{folder}/rows.jsonl"], [folder]
         train.run(config, work)
-    assert len(run.losses) == len(rows) // config.batch_size
+    assert len(run.losses) == len(rows) // config.batch_size * config.online.updates_per_batch
     return run
 
 

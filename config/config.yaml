@@ -44,9 +44,10 @@ batch_size: 4
 # Micro-batches per worker and update. Raise it to save memory: the numbers stay the same.
 gradient_accumulation_steps: 1
 # Training stops at whichever comes first; either may be null. n_examples=0 evaluates and exits.
+# Under a constant lr_schedule, raise them in a run's own folder to go on.
 n_epochs: 1
 n_examples: null
-# Any optimiser in torch.optim. RMSprop keeps half as much state as Adam.
+# A name in torch.optim, or any optimiser's import path. RMSprop keeps half as much state as Adam.
 optimizer: RMSprop
 lr: 5e-7
 # For a loss's own parameters, such as a reward model's head. null: lr.
@@ -65,6 +66,8 @@ max_grad_norm: 10.0
 reference_update:
   every: null
   rate: 1.0
+# A checkpoint. A new run goes on from its weights, optimiser state, reference and counters, under these settings.
+resume_from: null
 # Use an adapter in model.archive or model.reference on other weights than it was trained on.
 allow_other_base: false
 
@@ -75,6 +78,8 @@ online:
   # null: the data's longest response and 512 at least, within the run's length.
   max_new_tokens: null
   temperature: 1.0
+  # Optimiser steps on each batch of samples. The learning rate's schedule counts them all.
+  updates_per_batch: 1
   # What scores them: module.function, or a model. config/sampling.yaml describes these five.
   reward_function: null
   reward_model: null
@@ -122,6 +127,11 @@ sample_during_eval: true
 n_eval_model_samples: 16
 # Keep only the newest few step-* checkpoints. null: all.
 keep_checkpoints: null
+# End the run after `patience` evaluations without a better value of a metric, such as loss/eval: lower for a loss,
+# else higher. BEST/ is a copy of the best checkpoint.
+early_stopping:
+  metric: null
+  patience: 3
 
 # ---- Output
 # null: made from the model, loss and datasets.
@@ -153,6 +163,8 @@ model:
   reference: null
   # More frozen models for a loss to read, each named as a reference is: +model.frozen.teacher=<a model>
   frozen: {}
+  # A regular expression: only the weights whose names contain a match are trained. null: all.
+  trainable: null
   # The class of the transformer block, which is the unit of sharding and recomputation. null: found from the model.
   block_name: null
   # The dtype that the weights are kept in. bfloat16 is only for the frozen base of an adapter run.

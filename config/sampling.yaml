@@ -27,6 +27,7 @@ reward_input: null
 reward_dtype: float32
 # In place of a reward model: module.function, from the working directory or PYTHONPATH.
 # It is called as function(prompt, responses, row), and returns one score per response.
+# With a fourth argument named finished, it also learns which responses ended by themselves.
 reward_function: null
 # Use an adapter on other weights than it was trained on.
 allow_other_base: false

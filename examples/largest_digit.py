@@ -1,6 +1,6 @@
 """distilgpt2 learns to name the largest of four digits from a rule alone: `make demo-online`.
 
-It never sees a right answer. It samples, `is_right` scores the samples, and RLOO trains on them.
+It never sees a right answer. It samples, `is_right` scores the samples, and GRPO trains on them.
 """
 
 import json
@@ -14,7 +14,7 @@ from typing import Any
 
 RULE = "examples.largest_digit.is_right"
 TRAINING = [
-    *("model=distilgpt2", "loss=rloo", "loss.beta=0", "n_examples=400", "batch_size=8"),
+    *("model=distilgpt2", "loss=grpo", "n_examples=400", "batch_size=8"),
     *(f"online.reward_function={RULE}", "online.n_samples=16", "online.max_new_tokens=1"),
     *("optimizer=AdamW", "lr=3e-5", "warmup_steps=0", "lr_schedule=linear", "minimum_log_interval_secs=15"),
     *("n_eval_examples=0", "sample_during_eval=false", "wandb.enabled=false"),
@@ -43,7 +43,7 @@ def call(script: str, *arguments: str) -> None:
 
 
 def main() -> None:
-    data, run = (Path(f".cache/demo/{datetime.now():%Y-%m-%d_%H-%M-%S}") / name for name in ("digits", "rloo"))
+    data, run = (Path(f".cache/demo/{datetime.now():%Y-%m-%d_%H-%M-%S}") / name for name in ("digits", "grpo"))
     write_questions(data)
     call("train.py", *TRAINING, f"datasets=[{data}]", f"local_run_dir={run}")
     call(

@@ -168,9 +168,16 @@ def language_weights(model: PreTrainedModel) -> set[nn.Parameter]:
     return {weight for module in modules for weight in module.parameters(recurse=False)}
 
 
-def count_frozen(model: PreTrainedModel) -> int:
-    """The numbers that even full training leaves alone, such as a vision tower's."""
-    return sum(weight.numel() for weight in set(model.parameters()) - language_weights(model))
+def trained_weights(model: PreTrainedModel, pattern: str | None) -> set[nn.Parameter]:
+    """Those of the language layers with a name that `model.trainable` finds. A tied weight has several names."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    try:
+        found = {weight for name, weight in named.items() if re.search(str(pattern or ""), name)}
+    except re.error as error:
+        raise UserError(f"model.trainable={pattern} is not a regular expression: {error}") from None
+    if not (trained := found & language_weights(model)):
+        raise UserError(f"model.trainable={pattern} matches no weight. They have names such as {list(named)[-3]}")
+    return trained
 
 
 def _is_wrapper(module: nn.Module) -> bool:

@@ -8,7 +8,8 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import accumulate, islice
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -21,28 +22,59 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class Start:
+    """Where a run begins: at nothing, unless it goes on from another (`resume_from`)."""
+
+    updates: int = 0  # the counters, at its first new batch
+    examples: int = 0
+    position: int = 0  # the examples of its data that have been trained on
+
+
+@dataclass(frozen=True)
 class Schedule:
     """How the run's examples fall into global batches. An epoch ends with a short one if examples are left over."""
 
     epoch_size: int
-    n_examples: int  # in the whole run
+    n_examples: int  # in the whole run, from the start of its data
     batch_size: int
     seed: int
     is_shuffled: bool = True
+    updates_per_batch: int = 1
+    start: Start = Start()
 
     @classmethod
     def of(cls, config: DictConfig, epoch_size: int) -> "Schedule":
         limits = [config.n_examples, None if config.n_epochs is None else config.n_epochs * epoch_size]
         n_examples = min(limit for limit in limits if limit is not None)
-        return cls(epoch_size, n_examples, config.batch_size, config.seed, config.shuffle)
+        start, repeats = Start(**config.get("run_info", {}).get("start", {})), config.online.updates_per_batch
+        return cls(epoch_size, n_examples, config.batch_size, config.seed, config.shuffle, repeats, start)
 
     @property
     def full_batch_size(self) -> int:
         return min(self.batch_size, self.epoch_size, self.n_examples)
 
+    @property
+    def first_whole_epoch(self) -> int:
+        """The position at which it begins."""
+        return math.ceil(self.start.position / self.epoch_size) * self.epoch_size
+
+    @property
+    def n_updates(self) -> int:
+        """As the counter ends."""
+        return self.start.updates + len(self) * self.updates_per_batch
+
     def __len__(self) -> int:
-        epochs, rest = divmod(self.n_examples, self.epoch_size)
-        return epochs * math.ceil(self.epoch_size / self.batch_size) + math.ceil(rest / self.batch_size)
+        """In batches."""
+        end_of_first = min(self.first_whole_epoch, self.n_examples)
+        epochs, rest = divmod(self.n_examples - end_of_first, self.epoch_size)
+        first, whole, last = (
+            math.ceil(size / self.batch_size) for size in (end_of_first - self.start.position, self.epoch_size, rest)
+        )
+        return first + epochs * whole + last
+
+    def examples_seen(self) -> list[int]:
+        """The counter, at the start and after each batch."""
+        return list(accumulate(map(len, self), initial=self.start.examples))
 
     def __iter__(self) -> Iterator[list[int]]:
         return self.indices(self.shuffle)
@@ -60,7 +92,7 @@ class Schedule:
                 raise UserError(
                     f"an epoch's order needs {self.epoch_size} indices, which may repeat: not {len(indices)}"
                 )
-            yield from in_batches(indices[: self.n_examples - done], self.batch_size)
+            yield from in_batches(indices[max(0, self.start.position - done) : self.n_examples - done], self.batch_size)
 
 
 class Batches:
@@ -76,7 +108,7 @@ class Batches:
         self.schedule = Schedule.of(config, len(examples))
 
     def __len__(self) -> int:
-        return len(self.schedule)
+        return self.schedule.n_updates
 
     def order(self, epoch: int) -> Iterable[int]:
         """Indices into `examples`, as many as there are examples."""
@@ -84,11 +116,14 @@ class Batches:
 
     def starting_at(self, update: int) -> Iterator[list[Example]]:
         """The rest of the run. Each batch is made only once the update before it is done."""
-        for indices in islice(self.schedule.indices(self.order), update, None):
+        for indices in islice(self.schedule.indices(self.order), max(0, update - self.schedule.start.updates), None):
             yield [self.examples[index] for index in indices]
 
     def held_out(self, examples: Sequence[Example]) -> list[Example]:
         return list(examples)
+
+    def save(self, folder: Path) -> None:
+        """Whatever a run that resumes from this checkpoint cannot make again."""
 
 
 def in_batches(items: list[T], size: int) -> list[list[T]]:

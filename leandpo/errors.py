@@ -23,6 +23,14 @@ class UserError(Exception):
         return "\n".join(map(printable, super().__str__().split("\n")))
 
 
+class CannotResume(UserError):
+    """The command is not that of the run. With these `overrides`, in a new folder, it can go on from there."""
+
+    def __init__(self, message: str, overrides: dict[str, Any] | None = None, has_other_data: bool = False) -> None:
+        super().__init__(message)
+        self.overrides, self.has_other_data = overrides or {}, has_other_data
+
+
 def refuse_if(condition: object, message: str) -> None:
     if condition:
         raise UserError(message)
@@ -45,14 +53,14 @@ def require(extra: str, *packages: str) -> None:
         raise UserError(f'this needs {" and ".join(missing)}: in the checkout, run pip install ".[{extra}]"')
 
 
-def import_target(group: str, target: str) -> Any:
-    """What a config's `_target_` names. Hydra's own look-up would log several lines before it raised."""
+def import_target(key: str, target: str) -> Any:
+    """What a key such as loss._target_ names. Hydra's own look-up would log several lines before it raised."""
     try:
         module, _, name = target.rpartition(".")
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
         hint = "Check the class's name." if isinstance(error, AttributeError) else "Is its folder on PYTHONPATH?"
-        raise UserError(f"Cannot import {group}._target_={target} ({error}). {hint}") from error
+        raise UserError(f"Cannot import {key}={target} ({error}). {hint}") from error
 
 
 def did_you_mean(key: str, known: Iterable[str]) -> str:

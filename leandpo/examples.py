@@ -23,3 +23,4 @@ class Example:
     token_columns: dict[str, list[list[float]]] = field(default_factory=dict)  # shaped like `responses`
     turns: list[list[int]] | None = None  # likewise: each token's assistant turn, from 0. None: all are in turn 0
     reference_logps: list[list[float]] | None = None  # likewise, where online training has computed them already
+    sampled_logps: list[list[float]] | None = None  # likewise, the policy's as it drew them, if it trains on them twice

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from leandpo.devices import CHUNK_TOKENS
 
-VocabTerm = Callable[[Tensor, Tensor], Tensor]
+VocabTerm = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -103,10 +103,12 @@ class _TokenLogps(torch.autograd.Function):
         return grad_hidden, grad_weight, grad_bias, None, None
 
 
-def vocab_terms(term: VocabTerm, policy: Logits, reference: Logits) -> Tensor:
-    """A loss's own function of both models' full distributions, [n, ...]."""
+def vocab_terms(term: VocabTerm, *models: Logits) -> Tensor:
+    """A loss's own function of some models' full distributions, [n, ...]."""
 
     def of_chunk(rows: slice) -> Tensor:
-        return term(policy[rows].log_softmax(1), reference[rows].log_softmax(1))
+        chunks = [logits[rows] for logits in models]
+        size = min(chunk.shape[1] for chunk in chunks)  # models of one family pad their vocabulary to different sizes
+        return term(*(chunk[:, :size].log_softmax(1) for chunk in chunks))
 
-    return torch.cat([checkpoint(of_chunk, rows, use_reentrant=False) for rows in policy.chunks()])
+    return torch.cat([checkpoint(of_chunk, rows, use_reentrant=False) for rows in models[0].chunks()])

@@ -6,11 +6,13 @@ No loss depends on the order of a list, so two responses of equal score are neve
 
 # mypy: disable-error-code="override"
 import torch
+from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from leandpo.errors import refuse_if
 from leandpo.lists import ListLoss, ListOutput, Lists, gaps, mean_where
 from leandpo.loss_api import Columns
-from leandpo.loss_config import checked_number
+from leandpo.loss_config import checked_flag, checked_number
 
 
 class ListLossWithBeta(ListLoss):
@@ -85,3 +87,61 @@ class RLOO(ListLoss):
         of_others = (returns.sum(1, keepdim=True) - returns) / (present.sum(1, keepdim=True) - 1).clamp(min=1)
         advantages = (returns - of_others).to(penalties.dtype)
         return ListOutput(mean_where(-advantages * lists.sum_logps, present), penalties)
+
+
+class GRPO(ListLoss):
+    """The mean over tokens of −min(ρA, clip(ρ)·A) + β·(exp(d) − d − 1). Shao et al. 2024, arXiv:2402.03300.
+
+    A is a sample's standardised reward, ρ a token's probability over what it was when sampled, and d = log π_ref/π.
+    """
+
+    is_policy_gradient = True
+    learns_from_ties = True  # their tokens count in the mean
+
+    def __init__(
+        self, beta: float, clip_low: float, clip_high: float, standardize: bool, divide_by: str, mask_unfinished: bool
+    ) -> None:
+        super().__init__()
+        self.beta, self.standardize = checked_number("beta", beta), checked_flag("standardize", standardize)
+        self.bounds = 1 - checked_number("clip_low", clip_low, below=1), 1 + checked_number("clip_high", clip_high)
+        choices = ("batch_tokens", "sample_tokens", "max_new_tokens")
+        refuse_if(divide_by not in choices, f"loss.divide_by must be one of {', '.join(choices)}, not {divide_by!r}")
+        self.divide_by, self.needs_reference = divide_by, beta > 0
+        self.learns_from_unfinished = not checked_flag("mask_unfinished", mask_unfinished)
+
+    def forward(self, lists: Lists, columns: Columns) -> ListOutput:
+        advantages = lists.scores - lists.scores.mean(1, keepdim=True)  # [B, K]
+        if self.standardize:
+            advantages = advantages / (lists.scores.std(1, keepdim=True) + 1e-4)
+        advantages = advantages[..., None].to(lists.logps.dtype)
+        assert lists.sampled_logps is not None
+        ratios = (lists.logps - lists.sampled_logps).exp()  # [B, K, T]
+        plain, clipped = ratios * advantages, ratios.clamp(*self.bounds) * advantages
+        losses = -torch.minimum(plain, clipped)
+        if self.beta:
+            d = -lists.token_logratios
+            losses = losses + self.beta * (d.exp() - d - 1)
+
+        # The trainer takes the mean over the examples, so each is divided by its share of the tokens.
+        divisors = {
+            "batch_tokens": (columns["batch_tokens"].clamp(min=1) / columns["batch_examples"])[:, None],
+            "sample_tokens": lists.length.clamp(min=1) * lists.scores.shape[1],
+            "max_new_tokens": columns["max_new_tokens"][:, None] * lists.scores.shape[1],
+        }
+        of_samples = losses.where(lists.mask, 0).sum(2) / divisors[self.divide_by]  # [B, K]
+        return ListOutput(of_samples.sum(1), metrics={"clipped": mean_where((clipped < plain).float(), lists.mask)})
+
+
+class Distill(ListLoss):
+    """KL(π ‖ teacher) at each position, as a mean over a sample's tokens. Agarwal et al. 2023, arXiv:2306.13649."""
+
+    needs_reference = needs_reward = False
+    learns_from_ties = True
+    vocab_models = ("teacher",)
+
+    def vocab_term(self, logps: Tensor, teacher_logps: Tensor) -> Tensor:
+        return (logps.exp() * (logps - teacher_logps)).sum(1)
+
+    def forward(self, lists: Lists, columns: Columns) -> ListOutput:
+        assert lists.vocab_term is not None
+        return ListOutput(mean_where(lists.vocab_term.sum(2) / lists.length.clamp(min=1), lists.present))

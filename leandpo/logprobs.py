@@ -50,12 +50,12 @@ class Scorer(nn.Module):
         self,
         examples: Sequence[Example],
         vocab_term: VocabTerm | None = None,
-        reference: Logits | None = None,
+        *others: Logits,
         keep_logits: bool = False,
     ) -> tuple[Tensor, Logits | Tensor | None]:
-        """The n response tokens' log-probabilities. A reference adds its logits, and a policy the `vocab_term`."""
+        """The n response tokens' log-probabilities. A frozen model adds its logits, a policy the `vocab_term`."""
         logits, targets = self.logits(examples)
-        logps, terms = self.through_head(logits, targets, vocab_term, reference)
+        logps, terms = self.through_head(logits, targets, vocab_term, others)
         return logps, logits.copy() if keep_logits else terms  # FSDP frees the gathered head
 
     def run(self, function: Callable[[], Any]) -> Any:
@@ -95,19 +95,17 @@ class Scorer(nn.Module):
         return Logits(hidden.to(dtype) * scale, weight.to(dtype), bias, softcap)
 
     def through_head(
-        self, logits: Logits, targets: Tensor, vocab_term: VocabTerm | None, reference: Logits | None
+        self, logits: Logits, targets: Tensor, vocab_term: VocabTerm | None, others: Sequence[Logits]
     ) -> tuple[Tensor, Tensor | None]:
-        logits = logits.at_temperature(self.temperature)
-        reference = reference and reference.at_temperature(self.temperature)
-        logps = token_logps(logits, targets)
-        return logps, vocab_terms(vocab_term, logits, reference) if vocab_term and reference else None
+        models = [each.at_temperature(self.temperature) for each in (logits, *others)]
+        return token_logps(models[0], targets), vocab_terms(vocab_term, *models) if vocab_term else None
 
     def autocast(self) -> AbstractContextManager:
         return torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
 
     @with_weights
     def with_hidden_states(
-        self, examples: Sequence[Example], vocab_term: VocabTerm | None, reference: Logits | None, with_logps: bool
+        self, examples: Sequence[Example], vocab_term: VocabTerm | None, others: Sequence[Logits], with_logps: bool
     ) -> dict[str, Tensor]:
         """In place of `forward`: the policy's part of `Responses`. Without the head, the log-probabilities are NaN."""
         # A response's last token is not fed to the model, so each gets one more, whose prediction is thrown away.
@@ -121,7 +119,7 @@ class Scorer(nn.Module):
         if not with_logps and not vocab_term:
             return scored | {"logps": states.new_full(places.shape, torch.nan)}
         logits = replace(logits, hidden=logits.hidden.index_select(0, places))
-        scored["logps"], terms = self.through_head(logits, targets, vocab_term, reference)
+        scored["logps"], terms = self.through_head(logits, targets, vocab_term, others)
         return scored if terms is None else scored | {"vocab_term": terms}
 
     def states_and_logits(self, rows: Rows) -> tuple[Tensor, Logits]:

@@ -19,6 +19,7 @@ from leandpo.head import VocabTerm
 from leandpo.parallel import gather_by_example
 
 Columns = dict[str, Tensor]  # one number per example, [B], by name
+REFERENCE = "reference"
 TIE = 1e-5  # a smaller margin is float32 rounding between the policy and a cached reference
 
 
@@ -36,6 +37,7 @@ class Responses:
     logps: Tensor  # [B, T] float32: the policy's log-probability of each token
     mask: Tensor  # [B, T] bool: False at padding
     reference_logps: Tensor | None = None  # [B, T], if the loss needs a reference
+    sampled_logps: Tensor | None = None  # [B, T] `logps` before the batch's first update, with no gradient
     vocab_term: Tensor | None = None  # [B, T] or [B, T, K], if the loss defines `vocab_term`
     tokens: Tensor | None = None  # [B, T] token ids
     turns: Tensor | None = None  # [B, T] the assistant turn that each token is in, from 0
@@ -102,7 +104,8 @@ class Loss(nn.Module):
     """Subclass this and write `forward`. Two more methods are optional, and cost nothing unless they are defined.
 
     `vocab_term(logps [n, V], reference_logps [n, V]) -> [n] or [n, K]` reduces both models' full distributions at
-    each response position. The result arrives, with its gradient, as `Responses.vocab_term`. The reference runs live.
+    each response position. The result arrives, with its gradient, as `Responses.vocab_term`. `vocab_models` may name
+    frozen models beside the reference or in its place, each for one argument. Those models run at every update.
 
     `batch_columns(chosen, rejected, columns) -> Columns` sees the whole global batch, detached and in order, on every
     worker alike, and adds columns for `forward`. It costs one more forward pass. Keep state in buffers, which are
@@ -116,9 +119,12 @@ class Loss(nn.Module):
     columns: tuple[str, ...] = ()  # the dataset's numeric columns that the loss reads; unpaired data brings "label"
     token_columns: tuple[str, ...] = ()  # the dataset's columns that give each token a number
     needs_frozen: tuple[str, ...] = ()  # the names in `model.frozen` that it cannot do without
+    vocab_models: tuple[str, ...] = (REFERENCE,)  # whose distributions `vocab_term` gets after the policy's
     needs_hidden: bool = False  # for `Responses.hidden` and `.hidden_before`
     needs_random: bool = False  # for "random" in `columns` and `Responses.token_columns`: uniform in [0, 1)
     learns_from_ties: bool = False  # online, it also gets the prompts whose samples all have the same reward
+    learns_from_unfinished: bool = True  # False: online, a sample that ran out of room keeps its score, but no tokens
+    needs_reward: bool = True  # False: it needs online samples, but no scores for them
     is_policy_gradient: bool = False  # so it needs online samples, and gets log-probabilities at their temperature
     trains_classifier: bool = False  # the policy scores whole texts, and is saved so: see reward_model.py
     sft_weight: float = 0.0  # set by `build_loss`, and applied by `evaluate`
@@ -127,7 +133,10 @@ class Loss(nn.Module):
         """Called once before training, with the run's seed set: the place to make weights that fit the model."""
 
     def forward(self, chosen: Responses, rejected: Responses, columns: Columns) -> LossOutput:
-        """One loss per example. B is whatever share of the batch came here, so never reduce over it."""
+        """One loss per example. B is whatever share of the batch came here, so never reduce over it.
+
+        For a mean over tokens, `columns` has the global batch's scored "batch_tokens" and its "batch_examples".
+        """
         raise NotImplementedError
 
     def evaluate(self, chosen: Responses, rejected: Responses, columns: Columns) -> tuple[Tensor, Columns]:
@@ -158,19 +167,21 @@ class Needs:
         name, vocab_term = type(loss).__name__, getattr(loss, "vocab_term", None)
         if loss.data not in get_args(DataKind):
             raise UserError(f"{name}.data must be one of {', '.join(get_args(DataKind))}, not {loss.data!r}")
-        for key in ("columns", "token_columns", "needs_frozen"):
+        for key in ("columns", "token_columns", "needs_frozen", "vocab_models"):
             if isinstance(names := getattr(loss, key), str):
                 raise UserError(f'{name}.{key} must be a tuple of names, such as ("{names}",)')
-        if vocab_term and not loss.needs_reference:
+        self.vocab_models = loss.vocab_models if vocab_term else ()  # they have to run live
+        if REFERENCE in self.vocab_models and not loss.needs_reference:
             raise UserError(f"{name}.vocab_term takes the reference's distribution: set needs_reference")
         if loss.data == "list" and type(loss).evaluate is Loss.evaluate:
             raise UserError(f"{name} takes a chosen and a rejected response. For lists, subclass ListLoss")
         self.data, self.columns, self.token_columns = loss.data, loss.columns, loss.token_columns
-        self.reference, self.frozen = loss.needs_reference, loss.needs_frozen
+        self.reference, self.reward = loss.needs_reference, loss.needs_reward
+        self.frozen = (*loss.needs_frozen, *(name for name in self.vocab_models if name != REFERENCE))
         self.hidden, self.random, self.classifier = loss.needs_hidden, loss.needs_random, loss.trains_classifier
-        self.vocab_term: VocabTerm | None = vocab_term  # if there is one, the reference has to run live
+        self.vocab_term: VocabTerm | None = vocab_term
         self.batch_columns: Callable[..., Columns] | None = getattr(loss, "batch_columns", None)
-        self.own_samples = loss.is_policy_gradient
+        self.own_samples = loss.is_policy_gradient or not loss.needs_reward
         # Whether the LM head has to run. That is not inherited, since a subclass may read what it gives.
         self.logps = vars(type(loss)).get("needs_logps", True) or loss.sft_weight > 0
 

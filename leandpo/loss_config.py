@@ -19,7 +19,7 @@ from leandpo.loss_api import Loss, Responses
 
 TESTED = """
     SFT DPO RobustDPO IPO Hinge SLiC Unlikelihood APOZero APODown LengthNormalizedDPO LengthRegularizedDPO SimPO CPO
-    ORPO KTO ListDPO PlackettLuce InfoNCA RRHF RLOO RewardModel
+    ORPO KTO ListDPO PlackettLuce InfoNCA RRHF RLOO GRPO Distill RewardModel
 """.split()  # noqa: SIM905
 DRAWS = (
     "draws its own random numbers in forward, so they depend on which examples share a micro-batch. "
@@ -35,7 +35,7 @@ def build_loss(config: DictConfig) -> Loss:
     """Call the class that `_target_` names with the other keys, except `name` and `sft_weight`, which any loss has."""
     settings = {str(key): value for key, value in config.items() if key not in ("_target_", "name", "sft_weight")}
     name, target = config.get("name"), str(config.get("_target_"))
-    loss_class = import_target("loss", target)
+    loss_class = import_target("loss._target_", target)
     module, _, class_name = target.rpartition(".")
     if not (isinstance(loss_class, type) and issubclass(loss_class, Loss)):
         raise UserError(f"loss._target_={target} is not a subclass of leandpo.losses.Loss.")

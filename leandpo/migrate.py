@@ -2,6 +2,7 @@
 
 run folder 1   has no record of its code, and no held_out.jsonl
 run folder 2   has warmup_ratio, and other defaults for the lengths and the warm-up
+online, 1, 2   has an order of prompts that depends on the run's length
 token rules 1  gave some data other tokens. Such a run goes on with its own, from the token cache
 checkpoint 1   has no checksums, and does not say what its adapter's base was. Its resume/ holds all the weights
 """
@@ -9,7 +10,6 @@ checkpoint 1   has no checksums, and does not say what its adapter's base was. I
 import io
 import json
 import math
-import shlex
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
@@ -26,7 +26,7 @@ from leandpo.data.prompts import Prompt, in_order, plain_text_of, read_sides, te
 from leandpo.data.records import Wanted
 from leandpo.data.splits import Splits
 from leandpo.data.tokenization import Encoder, Tokenizer
-from leandpo.errors import UserError
+from leandpo.errors import CannotResume, UserError
 from leandpo.examples import DataKind
 from leandpo.files import read_json, read_yaml
 
@@ -44,6 +44,7 @@ def run_config(stored: DictConfig) -> None:
     if stored.run_info.get("format_version", 1) < 3:
         stored.run_info.setdefault("code", [{"from": 0}])
         stored.run_info[OLD_WARMUP] = stored.warmup_steps
+        stored.run_info.has_fixed_length = bool(OmegaConf.select(stored, "online.n_samples") and stored.n_examples)
         _fold_ratio(stored)
         if stored.loss.get("_target_") == "leandpo.losses.SLiC":
             stored.loss.nll_weight = 0.0
@@ -122,21 +123,31 @@ def data_of_run(
         cached = _find_prompts(Path(folder), command, tokenizer, kind, fingerprint, cache)
     with suppress(UserError):
         if not cached and (data := todays()).fingerprint == fingerprint:
-            return data
+            return data if command.online.n_samples is None else replace(data, rules=1)
     if cached := cached or _find_in_cache(fingerprint, cache):
         print(f"This run of an earlier release keeps its old tokens, whatever its files hold now: {cached.entry}")
         return cached
-    start = command.model.reference or command.model.archive or command.model.name_or_path
-    raise UserError(
+    raise CannotResume(
         f"the data has other tokens than when {folder} began, as its files or the rules for reading them have changed. "
-        f"Its old tokens are not in {cache / 'tokens'}. Choose a new local_run_dir, and go on from its weights with "
-        f"model.archive=<its last checkpoint> (and model.reference={shlex.quote(start)}, if the loss has a reference)"
+        f"Its old tokens are not in {cache / 'tokens'}",
+        has_other_data=True,
     )
+
+
+def data_of_child(data: PreparedData, command: DictConfig, parent: Any) -> PreparedData:
+    """An online run that goes on with its parent's prompts needs them in the same order."""
+    is_same = parent and command.online.n_samples and parent.run_info.fingerprints.data == data.fingerprint
+    return replace(data, rules=1) if is_same and has_earlier_rules(parent.run_info) else data
 
 
 def texts_of(data: PreparedData) -> Callable[..., str]:
     """How an online run reads its samples: it keeps the texts that it has been rewarded for."""
     return plain_text_of if data.rules < RULES_VERSION else text_of
+
+
+def shuffles_twice(data: PreparedData) -> bool:
+    """Whether an online run picks its prompts by the seed, and then shuffles those for its first epoch."""
+    return data.rules < RULES_VERSION
 
 
 def sides_from_data(

@@ -8,11 +8,11 @@ import json
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -44,7 +44,7 @@ from leandpo.data.tokenization import Encoder, Tokenizer
 from leandpo.data.values import Skip, number, plain_name
 from leandpo.errors import UserError, refuse_if
 from leandpo.evaluation.rewards import Reward, reward_from
-from leandpo.examples import Example
+from leandpo.examples import NOT_SCORED, Example
 from leandpo.loss_api import Loss, Needs
 from leandpo.model.checkpoint_info import Progress
 from leandpo.model.weights import length_of_run
@@ -56,21 +56,19 @@ from leandpo.runtime.reference_cache import Score
 from leandpo.sampling import Continuation
 
 ASKED = "asked.jsonl"  # a line for each training prompt, then one for each that is evaluated on
+IN_USE = "resume/batch.json"  # in a checkpoint that falls between two updates on one batch
 TRAINING, EVALUATION = 1, 2  # streams of random numbers
 Samples = list[list[Continuation]]  # by prompt
 
 
-def reward_of(config: DictConfig, device: torch.device = devices.HOST) -> Reward:
+def reward_of(config: DictConfig, device: torch.device = devices.HOST) -> Reward | None:
     """A reward model's weights load when it first scores."""
     options = {**config.online, "batch_size": config.online.n_samples, "model": config.model}
     try:
-        reward = reward_from(OmegaConf.create(options), device)
+        return reward_from(OmegaConf.create(options), device)
     except UserError as error:  # it names the keys as eval.py has them
         message = re.sub(r"(?<![^ ])reward_(function|model|label|input|dtype)\b", r"online.\g<0>", str(error))
         raise UserError(message) from None
-    if not reward:
-        raise UserError("online training needs online.reward_function=<module.function> or online.reward_model=<model>")
-    return reward
 
 
 def check(config: DictConfig, needs: Needs, encoder: Encoder) -> None:
@@ -87,7 +85,9 @@ def check(config: DictConfig, needs: Needs, encoder: Encoder) -> None:
     refuse_if(needs.token_columns, f"{loss} reads {', '.join(needs.token_columns)} for each token, which samples lack")
     if config.max_responses is not None or config.score_turns != "last":
         raise UserError("max_responses and score_turns apply to the data's responses, which go unread online")
-    reward_of(config)
+    if not reward_of(config) and needs.reward:
+        raise UserError("online training needs online.reward_function=<module.function> or online.reward_model=<model>")
+    refuse_if(needs.reward and online.n_samples < 2, f"{loss} compares samples, so online.n_samples must be 2 or more")
 
 
 def columns_of(prompt: Prompt, needs: Needs) -> dict[str, float]:
@@ -167,7 +167,7 @@ class Asked:
 
 
 class OnlineBatches(Batches):
-    """It keeps no state: a batch follows from the weights, the seed and the update's number."""
+    """A batch follows from the weights, the seed and the update's number."""
 
     known_in_advance = False
     samples_online = True
@@ -179,20 +179,45 @@ class OnlineBatches(Batches):
         loss: Loss,
         progress: Progress,
         draw: Callable[[list[list[int]], Tensor], Samples],
+        score_with_policy: Score,
         score_with_reference: Score,
-        save: Callable[[], None],
+        save_checkpoint: Callable[[], None],
     ) -> None:
         super().__init__(job.data.train, job.config)
         self.job, self.world, self.loss, self.progress = job, world, loss, progress
-        self.draw, self.score_with_reference, self.save = draw, score_with_reference, save
+        self.draw, self.save_checkpoint = draw, save_checkpoint
+        self.score_with_policy, self.score_with_reference = score_with_policy, score_with_reference
         self.asked, self.reward = Asked(job.data), reward_of(job.config, world.device)
-        self.stops, self.n_new = stop_token_ids(job.tokenizer), job.data.longest_response
+        self.stops, self.n_new = (
+            stop_token_ids(job.tokenizer),
+            job.config.online.max_new_tokens or job.data.longest_response,
+        )
+
+    def order(self, epoch: int) -> Iterable[int]:
+        """The prompts lie in the first epoch's order, so that a run begins as a longer one would."""
+        return super().order(epoch) if epoch or migrate.shuffles_twice(self.job.data) else range(len(self.examples))
 
     def starting_at(self, update: int) -> Iterator[list[Example]]:
-        for later, indices in islice(enumerate(self.schedule.indices(self.order)), update, None):
+        first, n_updates = self.schedule.start.updates, self.schedule.updates_per_batch
+        if self.progress.updates_on_batch and self.job.checkpoint:  # the weights that drew it are gone
+            self.metrics, examples = json.loads((self.job.checkpoint / IN_USE).read_bytes())
+            self.batch = [Example(**each) for each in examples]
+            yield from repeat(self.batch, n_updates - self.progress.updates_on_batch)
+        for place, indices in enumerate(self.schedule.indices(self.order)):
+            if (later := first + place * n_updates) < update:
+                continue
             devices.restart_peak_memory(self.world.device)
             self.started = time.perf_counter()
-            yield self.make([self.asked[index] for index in indices], later)
+            self.batch = self.make([self.asked[index] for index in indices], later)
+            if n_updates > 1:
+                self.batch = self.with_sampled_logps(self.batch)
+            yield self.batch
+            self.started = None
+            yield from repeat(self.batch, n_updates - 1)
+
+    def save(self, folder: Path) -> None:
+        if self.progress.updates_on_batch:
+            (folder / IN_USE).write_text(json.dumps([self.metrics, list(map(asdict, self.batch))]))
 
     def held_out(self, examples: Sequence[Example]) -> list[Example]:
         """Every evaluation draws the same random numbers, so a change in its figures is a change in the model."""
@@ -204,22 +229,25 @@ class OnlineBatches(Batches):
         samples, needs = self.sample(questions, update), Needs(self.loss)
         if not math.isfinite(logp := fmean(each.logp for own in samples for each in own)):
             raise UserError(f"the samples' log-probabilities are not finite after {self.progress.updates} updates")
-        rewards = [[] if None in scores else scores for scores in self.score(questions, samples)]
+        scored = self.score(questions, samples) if self.reward else [[0.0] * len(own) for own in samples]
+        rewards = [[] if None in scores else scores for scores in scored]
         if n_unscored := rewards.count([]):
             problem = f"{n_unscored} of {len(rewards)} prompts have a sample that is too long for the reward model"
             if not self.progress.updates and 2 * n_unscored > len(rewards):
                 raise UserError(f"{problem}: take one that reads more, or lower online.max_new_tokens or max_length")
             self.world.say(f"{problem}, and count as ties.")
+        room = {"max_new_tokens": float(self.n_new)}
         lists = [
-            Example(question.tokens, [each.tokens for each in own], columns_of(question.prompt, needs), scores)
+            Example(question.tokens, [each.tokens for each in own], room | columns_of(question.prompt, needs), scores)
             for question, own, scores in zip(questions, samples, rewards, strict=True)
         ]
         metrics = {
-            **({"reward": fmean(map(fmean, filter(None, rewards)))} if any(rewards) else {}),
             "length": fmean(len(each.tokens) for own in samples for each in own),
             "finished": fmean(each.tokens[-1] in self.stops for own in samples for each in own),
-            "ties": fmean(len(set(scores)) < 2 for scores in rewards),
         }
+        if self.reward:
+            metrics["ties"] = fmean(len(set(scores)) < 2 for scores in rewards)
+            metrics |= {"reward": fmean(map(fmean, filter(None, rewards)))} if any(rewards) else {}
         if needs.reference:
             lists = list(self.with_reference(lists, train=update is not None))
             metrics["kl"] = logp - fmean(sum(logps) for each in lists for logps in each.reference_logps or [])
@@ -229,12 +257,13 @@ class OnlineBatches(Batches):
     def sample(self, questions: list[TokenizedPrompt], update: int | None) -> Samples:
         stream, online = [EVALUATION] if update is None else [TRAINING, update], self.job.config.online
         generators = [np.random.default_rng([self.schedule.seed, *stream, place]) for place in range(len(questions))]
-        draws = np.stack([each.random((online.n_samples, online.max_new_tokens or self.n_new)) for each in generators])
+        draws = np.stack([each.random((online.n_samples, self.n_new)) for each in generators])
         with blaming_the_model("this model cannot be trained online, as it fails to sample"):
             return self.draw([question.tokens for question in questions], torch.from_numpy(draws))
 
     def score(self, questions: list[TokenizedPrompt], samples: Samples) -> list[list[Any]]:
         """One worker scores each prompt, and by itself, so that not even the rounding depends on the sharding."""
+        assert self.reward
         job, own, failure = self.job, {}, None
         seconds = job.config.worker_timeout_secs / 2  # before the other workers give up
         text_of = migrate.texts_of(job.data)
@@ -249,7 +278,7 @@ class OnlineBatches(Batches):
         if not (failure := next(filter(None, failures), None)):
             return [shares[index % len(shares)][index] for index in range(len(questions))]
         if self.progress.updates and not job.config.debug:
-            self.save()
+            self.save_checkpoint()
             (job.run_dir / f"{REWARD_FAILED}{self.progress.examples}").touch()
             failure += f". All {self.progress.updates} updates are saved: to go on, add local_run_dir={job.run_dir}"
         raise UserError(failure)
@@ -258,8 +287,16 @@ class OnlineBatches(Batches):
         """It scores every sample, since the best and the worst would give a biased KL. The update uses that again."""
         for batch in in_batches(lists, len(lists) if train else self.job.config.eval_batch_size):
             for example, logps in zip(batch, self.score_with_reference(batch, train), strict=True):
-                flat = iter(logps.tolist())
-                yield replace(example, reference_logps=[list(islice(flat, len(each))) for each in example.responses])
+                yield replace(example, reference_logps=by_response(logps, example))
+
+    @torch.no_grad()
+    def with_sampled_logps(self, batch: list[Example]) -> list[Example]:
+        """From the training pass: the sampler rounds otherwise, which would pass for a change of the policy."""
+        trained = [example for example in batch if example.responses]
+        scored = iter(self.score_with_policy(trained, True) if trained else [])
+        return [
+            replace(each, sampled_logps=by_response(next(scored), each)) if each.responses else each for each in batch
+        ]
 
     def for_the_loss(self, lists: list[Example], place: int, update: int) -> Example:
         """Of samples with equal rewards, the earlier counts as the better. They were drawn alike, so it is a coin."""
@@ -276,10 +313,19 @@ class OnlineBatches(Batches):
 
         kept = {"list": ranked, "pairs": [best, worst], "chosen": [best]}[kind]
         of_pair = dict(zip(PAIR_SCORES, (scores[best], scores[worst]), strict=True)) if kind == "pairs" else {}
+        responses, turns = [example.responses[index] for index in kept], None
+        if not self.loss.learns_from_unfinished:
+            turns = [[0 if each[-1] in self.stops else NOT_SCORED] * len(each) for each in responses]
         return Example(
             example.prompt,
-            [example.responses[index] for index in kept],
+            responses,
             example.columns | of_pair,
             [scores[index] for index in kept],
+            turns=turns,
             reference_logps=example.reference_logps and [example.reference_logps[index] for index in kept],
         )
+
+
+def by_response(logps: np.ndarray, example: Example) -> list[list[float]]:
+    flat = iter(logps.tolist())
+    return [list(islice(flat, len(each))) for each in example.responses]

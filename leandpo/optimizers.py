@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adam import adam
 
-from leandpo.errors import UserError
+from leandpo.errors import UserError, import_target
 from leandpo.parallel import local
 
 GROUP_ELEMENTS = 2**28
@@ -25,25 +25,37 @@ DECAYS = {
 }
 
 
+def optimizer_class(name: str) -> Any:
+    known = {
+        kind.__name__: kind for kind in vars(torch.optim).values() if inspect.isclass(kind) and kind is not Optimizer
+    }
+    kind = import_target("optimizer", name) if "." in name else known.get(name)
+    if not (inspect.isclass(kind) and issubclass(kind, Optimizer)):
+        raise UserError(f"unknown optimizer {name!r}: give a class's import path, or one of {', '.join(sorted(known))}")
+    return kind
+
+
+def needs_whole_weights(config: DictConfig) -> bool:
+    """bitsandbytes' kernels know no DTensor."""
+    return config.optimizer.rpartition(".")[2] in NEED_WHOLE_WEIGHTS or config.optimizer.startswith("bitsandbytes.")
+
+
 def build_optimizer(config: DictConfig, parameters: Iterable[Tensor]) -> Optimizer:
-    known: dict[str, Any] = {kind.__name__: kind for kind in vars(torch.optim).values() if inspect.isclass(kind)}
-    del known["Optimizer"]
-    if config.optimizer not in known:
-        raise UserError(f"unknown optimizer {config.optimizer!r}: torch.optim has {', '.join(sorted(known))}")
-    takes = inspect.signature(known[config.optimizer]).parameters
+    kind = optimizer_class(str(config.optimizer))
+    takes = inspect.signature(kind).parameters
     options = {"lr": config.lr, **config.optimizer_kwargs}
     if "weight_decay" in takes or config.weight_decay:
         options["weight_decay"] = config.weight_decay
     if config.optimizer in ("Adam", "AdamW") and not options.get("foreach"):
         options.setdefault("fused", True)
     if config.optimizer == "RMSprop" and set(config.optimizer_kwargs) <= {"alpha", "eps"} and options.get("alpha") != 1:
-        known["RMSprop"] = FusedRMSprop
+        kind = FusedRMSprop
     # Batched kernels refuse a mixture of plain tensors and DTensors, or of meshes, and they copy a whole group's state.
     groups, n_elements = defaultdict(list), 0
     for parameter in parameters:
         groups[getattr(parameter, "device_mesh", None), n_elements // GROUP_ELEMENTS].append(parameter)
         n_elements += parameter.numel()
-    return known[config.optimizer]([{"params": group} for group in groups.values()], **options)
+    return kind([{"params": group} for group in groups.values()], **options)
 
 
 def add_loss_parameters(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:

@@ -92,7 +92,14 @@ def token_data(examples: Sequence[Example], device: torch.device) -> dict[str, A
         values = [value for example in examples for value in chain(*example.token_columns[name])]
         columns[name] = to_device(values, device, torch.float32)
     turns = to_device(np.concatenate(_turns(examples)), device)
-    return {"tokens": tokens, "turns": turns, "mask": turns != NOT_SCORED, "token_columns": columns}
+    data = {"tokens": tokens, "turns": turns, "mask": turns != NOT_SCORED, "token_columns": columns}
+    if sampled := [logp for example in examples for logp in chain(*example.sampled_logps or [])]:
+        data["sampled_logps"] = to_device(sampled, device, torch.float32)
+    return data
+
+
+def count_scored(examples: Sequence[Example]) -> int:
+    return sum(int((turns != NOT_SCORED).sum()) for turns in _turns(examples))
 
 
 def _turns(examples: Sequence[Example]) -> list[np.ndarray]:

@@ -60,11 +60,11 @@ def _has_plain_head(scorer: Scorer, examples: list[Example]) -> bool:
     def enlarge(_: Any, __: Any, output: Any) -> None:
         output[0].mul_(16)
 
+    head, fits = head_of(scorer.model), False
     with suppress(UserError), blaming_the_model("it is no plain head"), body.register_forward_hook(enlarge):
         states, own = scorer.states_and_logits(padded_rows(examples, scorer.device))
-        error = (scorer.with_head(states)[:] - own[:]).norm()
-        return type(head_of(scorer.model)) is nn.Linear and bool(error <= rounding * own[:].norm())
-    return False
+        fits = type(head) is nn.Linear and head.weight.shape == (own[:].shape[1], states.shape[1])
+    return fits and bool((scorer.with_head(states)[:] - own[:]).norm() <= rounding * own[:].norm())
 
 
 @torch.no_grad()

@@ -31,9 +31,9 @@ FORWARD_PASS = [PACKAGE / f"{name}.py" for name in ("logprobs", "packing", "atte
 SAMPLER = [PACKAGE / "sampling.py"]
 LOOP = [ROOT / "trainers.py", *(PACKAGE / f"{name}.py" for name in ("batching", "optimizers", "reference"))]
 # Of the forward pass and of the sampler. Put in new ones after a change that moves no number beyond rounding.
-RELEASED = ("516f47e4575925fa", "f8751bc9c41510cb")
+RELEASED = ("46cf5d2b82dda976", "f8751bc9c41510cb")
 # A run resumes only under the code that began it. Raise this after a refactoring, which then counts as no edit.
-RELEASE = "5"
+RELEASE = "6"
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 DEFINITIONS = (ast.ClassDef, ast.FunctionDef)
 STARTS, DIFF, OUTSIDE = "starts.jsonl", "code.diff", "code"
@@ -162,9 +162,17 @@ def added_by_fork(trainer: type) -> list[tuple[ModuleType, str]]:
 class Code:
     """Taken as a run begins, since the files may be edited while it tokenises."""
 
-    def __init__(self, loss: type, trainer: type, samples: bool = False, reward: tuple[ModuleType, str] | None = None):
+    def __init__(
+        self,
+        loss: type,
+        trainer: type,
+        samples: bool = False,
+        reward: tuple[ModuleType, str] | None = None,
+        optimizer: type = object,
+    ):
         parts = {"loss": statements_of(loss), "trainer": added_by_fork(trainer)}
         parts |= {"reward function": statements_behind(*reward)} if reward else {}
+        parts |= {} if is_library(sys.modules[optimizer.__module__]) else {"optimiser": statements_of(optimizer)}
         files = {"forward pass": FORWARD_PASS, "training loop": LOOP}
         files |= {"sampler": [*SAMPLER, PACKAGE / "online.py"]} if samples else {}
         self.identity = {"release": RELEASE} | {part: of_files(own) for part, own in files.items()}

@@ -9,6 +9,7 @@ Every exchange has its true derivative, so the group's gradients add up to n tim
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -78,14 +79,13 @@ class SlicedScorer(Scorer):
         return received.transpose(0, 1).flatten(1, 2)
 
     def through_head(
-        self, logits: Logits, targets: Tensor, vocab_term: VocabTerm | None, reference: Logits | None
+        self, logits: Logits, targets: Tensor, vocab_term: VocabTerm | None, others: Sequence[Logits]
     ) -> tuple[Tensor, Tensor | None]:
         def joined(own: Tensor) -> Tensor:
             return self._joined(own)[: len(targets)].clone()  # FSDP warns of views
 
-        logits = replace(logits, hidden=self._slice(logits.hidden))
-        reference = reference and replace(reference, hidden=self._slice(reference.hidden))
-        logps, terms = super().through_head(logits, self._slice(targets), vocab_term, reference)
+        logits, *others = (replace(each, hidden=self._slice(each.hidden)) for each in (logits, *others))
+        logps, terms = super().through_head(logits, self._slice(targets), vocab_term, others)
         return joined(logps), None if terms is None else joined(terms)
 
     def _slice(self, whole: Tensor) -> Tensor:

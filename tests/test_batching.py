@@ -75,8 +75,8 @@ def test_on_padded_rows_the_padding_counts(run, tiny):
     sizes = []
 
     def watch(module, _, inputs):
-        if type(module).__name__ == "BloomForCausalLM":
-            sizes.append(inputs.logits.shape[:2].numel())
+        if type(module).__name__ == "BloomModel":
+            sizes.append(inputs[0].shape[:2].numel())
 
     with torch.nn.modules.module.register_module_forward_hook(watch):
         run(f"model.name_or_path={tiny('bloom')}", "micro_batch_tokens=200")

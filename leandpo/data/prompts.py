@@ -192,6 +192,10 @@ def _opening(tokenizer: Tokenizer) -> tuple[Ids, set[int]]:
     return ids, {each for each, token in tokenizer.added_tokens_decoder.items() if token.special and each in ids}
 
 
+class Unfinished(str):
+    """The text of a sample that ran out of room."""
+
+
 def text_of(tokenizer: Tokenizer, question: TokenizedPrompt, tokens: Ids, stops: Ids) -> str:
     """A reply's own words, in whole characters."""
     words, is_cut = [token for token in tokens if token not in stops], tokens[-1] not in stops
@@ -202,8 +206,8 @@ def text_of(tokenizer: Tokenizer, question: TokenizedPrompt, tokens: Ids, stops:
     text = plain_text_of(tokenizer, question, words, stops)
     if is_cut and text.endswith("\ufffd"):  # some decoders then lose the characters before it too
         shorter = (plain_text_of(tokenizer, question, words[: len(words) - n], stops) for n in range(4))
-        return max((each.rstrip("\ufffd") for each in shorter), key=len)
-    return text
+        text = max((each.rstrip("\ufffd") for each in shorter), key=len)
+    return Unfinished(text) if is_cut else text
 
 
 def plain_text_of(tokenizer: Tokenizer, question: TokenizedPrompt, tokens: Ids, stops: Ids) -> str:

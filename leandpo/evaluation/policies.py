@@ -207,7 +207,6 @@ def _kls(examples: list[Example], policy: Policy, reference: Policy) -> list[flo
     """Each sample's sum, over its positions, of the exact KL between the two next-token distributions."""
 
     def token_kl(logps: Tensor, reference_logps: Tensor) -> Tensor:  # two of [n, V], to [n]
-        refuse_if(logps.shape != reference_logps.shape, "the reference has another number of tokens than the policy")
         return (logps.exp() * (logps - reference_logps)).sum(1)
 
     terms = vocab_terms(token_kl, policy.scorer.logits(examples)[0], reference.scorer.logits(examples)[0])

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from leandpo.checksums import stable_hash
+from leandpo.data.messages import transcript
 from leandpo.errors import UserError, printable
 from leandpo.evaluation.intervals import MOST_UNUSABLE, Estimate, Values, bounds_of, estimate, mean_of_seeds
 from leandpo.evaluation.runs import (
@@ -22,7 +23,7 @@ from leandpo.evaluation.runs import (
     samples_file,
 )
 from leandpo.model.checkpoint_info import read_progress
-from leandpo.runtime.metrics import METRICS, read_by_example
+from leandpo.runtime.metrics import METRICS, SAMPLES, read_by_example
 from leandpo.runtime.settings import settings_of, without_places
 
 JUDGED, FINISHED = "counters/judged", "counters/finished"
@@ -163,6 +164,7 @@ class Group:
     runs: Sequence[Run]  # in the order of their seeds. A start model has none
     curves: Curves
     best_of: int = 1
+    sampled: Run | None = None  # of a start model: the run that has its samples
 
     @property
     def loss(self) -> str:
@@ -175,6 +177,21 @@ class Group:
 
     def final(self, metric: str) -> Estimate | None:
         return self.curves.get(metric, {}).get(self.last)
+
+
+def samples_of(group: Group, results: list[Result]) -> dict[str, str]:
+    """By prompt, at the group's last checkpoint and first seed. From eval.py if it has run, else from training."""
+    run, place = group.sampled or group.runs[0], (group.last, group.best_of)
+    if shown := [result for result in results if result.is_shown]:
+        rows = [each.row for each in shown if each.run is run and (each.row["examples"], each.row["best_of"]) == place]
+        lines = [line for row in rows for line in read_lines(samples_file(run.folder, row))]
+    else:
+        lines = [
+            line
+            for line in read_lines(run.folder / SAMPLES)
+            if (line["table"], line["step"]) == ("policy_samples", group.last)
+        ]
+    return {transcript(line["prompt"]): line["sample"] for line in lines}
 
 
 def make_groups(runs: list[Run], results: list[Result], renames: dict[str, str], ignore_code: bool) -> list[Group]:
@@ -269,7 +286,7 @@ def start_group(label: str, groups: list[Group]) -> Group:
             curves[name] = {0: at_start(name)[0]}
         else:
             say(f"{label}: the runs' {name} differ before training, or some have none, so this row has none.")
-    return Group(label, [], curves)
+    return Group(label, [], curves, sampled=fullest.runs[0])
 
 
 def make_labels(settings: list[Settings]) -> list[str]:

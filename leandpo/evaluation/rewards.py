@@ -26,7 +26,7 @@ from leandpo.architecture import max_positions
 from leandpo.chat_template import QUESTION, ChatTemplate, TemplateFailure
 from leandpo.checksums import stable_hash
 from leandpo.data.messages import ASSISTANT, transcript
-from leandpo.data.prompts import Prompt
+from leandpo.data.prompts import Prompt, Unfinished
 from leandpo.data.tokenization import adds_bos
 from leandpo.data.values import optional
 from leandpo.errors import UserError, did_you_mean, refuse_if
@@ -41,7 +41,7 @@ LARGEST = 1e12  # a reward. A gradient's norm squares its product with a log-pro
 
 
 class RewardFunction:
-    """function(prompt, responses, row) returns one score per response."""
+    """function(prompt, responses, row) returns one score per response. It may take `finished` too."""
 
     label, input = None, "function"
 
@@ -60,8 +60,10 @@ class RewardFunction:
         hint = did_you_mean(own_name, vars(self.module))
         if not callable(self.function):
             raise UserError(f"reward_function={name}: {path} has no function {own_name}.{hint}")
+        self.takes_finished = False
         try:
-            inspect.signature(self.function).bind("prompt", "responses", "row")
+            self.takes_finished = "finished" in (signature := inspect.signature(self.function)).parameters
+            signature.bind("prompt", "responses", "row", **self.finished([]))
         except TypeError:
             raise UserError(f"reward_function={name} must take three arguments: prompt, responses, row") from None
         except ValueError:  # compiled code may not tell
@@ -74,13 +76,16 @@ class RewardFunction:
         runs = groupby(zip(prompts, responses, strict=True), key=lambda pair: (pair[0], pair[0].row))
         return [score for (prompt, _), run in runs for score in self.score(prompt, [response for _, response in run])]
 
+    def finished(self, responses: list[str]) -> dict[str, list[bool]]:
+        return {"finished": [not isinstance(each, Unfinished) for each in responses]} if self.takes_finished else {}
+
     def score(self, prompt: Prompt, responses: list[str]) -> list[float]:
         text = prompt.text if isinstance(prompt.text, str) else prompt.text[-1]["content"]
         shown = text if len(text) <= 120 else f"{text[:50]} ... {text[-65:]}"
         blamed = f"reward_function={self.name}, for the prompt {shown!r},"
         asked, row = copy.deepcopy((optional(prompt.row, "prompt", prompt.text), prompt.row))
         try:
-            scores = _plain(self.function(asked, list(responses), row))
+            scores = _plain(self.function(asked, list(map(str, responses)), row, **self.finished(responses)))
         except (Exception, SystemExit) as error:
             raise UserError(f"{blamed} raised {_described(error, self.module.__name__)}") from None
         if not isinstance(scores, list | tuple) or len(scores) != len(responses):

@@ -15,7 +15,7 @@ from leandpo.checksums import stable_hash
 from leandpo.errors import UserError, refuse_if
 from leandpo.evaluation.intervals import MOST_UNUSABLE
 from leandpo.files import atomically, read_yaml
-from leandpo.model.checkpoint_info import FINAL, checkpoint_info, read_progress, step_folders
+from leandpo.model.checkpoint_info import BEST, FINAL, checkpoint_info, read_progress, step_folders
 from leandpo.runtime.folders import read_config, with_paths_found
 from leandpo.runtime.metrics import METRICS
 
@@ -50,8 +50,8 @@ def find_runs(path: object, with_models: bool = False) -> list[Run]:
     folder = Path(str(path)).expanduser()
     refuse_if(not folder.exists(), f"{path} does not exist: name a run, a checkpoint in it, or a sweep")
     folder = folder.parent if folder.name == "policy.pt" else folder
-    if (run := open_run(folder.resolve().parent)) and folder.resolve() in run.checkpoints.values():
-        return [replace(run, checkpoints={n: each for n, each in run.checkpoints.items() if each == folder.resolve()})]
+    if (run := open_run(folder.resolve().parent)) and checkpoint_info(folder):
+        return [replace(run, checkpoints={read_progress(folder).examples: folder.resolve()})]
     runs = [run for file in sorted(folder.rglob(METRICS)) if (run := open_run(file.parent))]
     for file in sorted(folder.rglob(MODEL_RECORD)) if with_models else []:
         refuse_if({"name", "identity"} - set(record := read_yaml(file)), f"{file} is damaged: evaluate the model anew")
@@ -73,10 +73,10 @@ def open_run(folder: Path) -> Run | None:
     if not has_files or "run_info" not in (config := read_config(folder)):
         return None
     by_examples = {}
-    for checkpoint in [*step_folders(folder), *folder.glob(FINAL)]:
+    for checkpoint in [*folder.glob(BEST), *step_folders(folder), *folder.glob(FINAL)]:
         with unless_deleted(checkpoint):
             by_examples[read_progress(checkpoint).examples] = checkpoint
-    return Run(folder, with_paths_found(config, folder), by_examples, config)
+    return Run(folder, with_paths_found(config, folder), dict(sorted(by_examples.items())), config)
 
 
 @contextmanager

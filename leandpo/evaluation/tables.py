@@ -4,7 +4,7 @@ import re
 
 from leandpo.errors import UserError, printable
 from leandpo.evaluation.intervals import difference, with_margin
-from leandpo.evaluation.results import FINISHED, JUDGED, Group, Result, say
+from leandpo.evaluation.results import FINISHED, JUDGED, Group, Result, samples_of, say
 
 COLUMNS = {  # the heading, and the digits after the point
     "reward": ("Reward", 3),
@@ -19,6 +19,7 @@ COLUMNS = {  # the heading, and the digits after the point
 }
 UNCOMPARED = (FINISHED, JUDGED, "reward/eval", "loss/eval")  # counts, and what each run has on its own scale
 BASES = {"kl": "reference", "rewards_eval/accuracies": "held-out examples"}  # that a difference needs in common
+N_PROMPTS = 5  # whose samples are shown
 GREEK = "alpha beta gamma delta epsilon lambda mu pi rho sigma tau theta Delta"
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"}
 LATEX |= {letter: f"$\\{name}$" for letter, name in zip("αβγδελμπρστθΔ", GREEK.split(), strict=True)}
@@ -105,16 +106,28 @@ def difference_cell(group: Group, baseline: Group, metric: str) -> str:
     return f"{text}†" if gap.margin and "±" in text and abs(gap.mean) > gap.margin else text
 
 
+def side_by_side(groups: list[Group], results: list[Result]) -> str:
+    """A table for each of the first held-out prompts, which were not picked for their samples."""
+    samples = {group.label: samples_of(group, results) for group in groups}
+    prompts = list(dict.fromkeys(prompt for own in samples.values() for prompt in own))[:N_PROMPTS]
+    return "".join(
+        markdown(
+            [["Prompt", prompt], *([label, own[prompt]] for label, own in samples.items() if prompt in own)], "", ":--"
+        )
+        for prompt in prompts
+    )
+
+
 def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
 
 
-def markdown(rows: Rows, caption: str) -> str:
+def markdown(rows: Rows, caption: str, alignment: str = "--:") -> str:
     def plain(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&~$@]|:(?! )", r"\\\g<0>", one_line(text))
 
     lines = [list(map(plain, row)) for row in rows]
-    lines.insert(1, ["---", *["--:"] * (len(rows[0]) - 1)])
+    lines.insert(1, ["---", *[alignment] * (len(rows[0]) - 1)])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{plain(caption)}\n"
 
 

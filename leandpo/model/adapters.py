@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from leandpo import devices
-from leandpo.architecture import find_blocks, head_of, is_linear, language_modules, language_weights
+from leandpo.architecture import find_blocks, head_of, is_linear, language_modules, trained_weights
 from leandpo.errors import UserError, require
 from leandpo.examples import Example
 from leandpo.files import read_json
@@ -78,7 +78,7 @@ def find_targets(model: PreTrainedModel, wanted: Any) -> list[str]:
 
 def count_trained(config: DictConfig, skeleton: Any, trains_new_tokens: bool) -> int:
     if not has_adapter(config):
-        return sum(weight.numel() for weight in language_weights(skeleton))
+        return sum(weight.numel() for weight in trained_weights(skeleton, config.model.trainable))
     targets = find_targets(skeleton, config.adapter.target_modules)
     count = sum(config.adapter.r * sum(skeleton.get_submodule(name).weight.shape) for name in targets)
     if config.adapter.train_embeddings or trains_new_tokens:

@@ -1,6 +1,7 @@
 """What a checkpoint says of itself: its place in a run, whether it is whole, and an adapter's base."""
 
 import os
+import re
 import shutil
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,9 +12,9 @@ from leandpo import checksums, migrate
 from leandpo.errors import UserError
 from leandpo.files import read_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ADAPTER_CONFIG, CHECKPOINT_INFO, LOSS_WEIGHTS = "adapter_config.json", "leandpo.json", "loss.pt"
-FINAL, UNFINISHED = "LATEST", ".unfinished"
+FINAL, BEST, UNFINISHED = "LATEST", "BEST", ".unfinished"
 BESIDE_THE_MODEL = ("resume/", "policy.pt")  # a finished run does without them
 
 
@@ -23,6 +24,28 @@ class Progress:
     examples: int = 0
     evaluation_due: bool = False  # a checkpoint comes before its evaluation, so a resumed run starts with that
     log_sizes: dict[str, int] = field(default_factory=dict)  # in bytes; a resumed run cuts its logs back to them
+    updates_on_batch: int = 0  # so far, on a batch that gets more
+    eval_metrics: dict[str, float] = field(default_factory=dict)  # of the last evaluation
+    best: float | None = None  # of early_stopping.metric
+    evaluations_since_best: int = 0
+    ends_early: bool = False
+
+    def count_update(self, n_examples: int, updates_per_batch: int) -> None:
+        self.updates += 1
+        self.examples += 0 if self.updates_on_batch else n_examples
+        self.updates_on_batch = (self.updates_on_batch + 1) % updates_per_batch
+
+    def count_evaluation(self, metric: str, patience: int) -> bool:
+        """Returns whether it is the best so far."""
+        value, sign = self.eval_metrics[metric], -1 if "loss" in metric else 1
+        is_best = self.best is None or sign * value > sign * self.best
+        self.best, self.evaluations_since_best = (value, 0) if is_best else (self.best, self.evaluations_since_best + 1)
+        self.ends_early |= self.evaluations_since_best >= patience
+        return is_best
+
+    @property
+    def folder_name(self) -> str:
+        return f"step-{self.examples}" + (f"-update-{self.updates}" if self.updates_on_batch else "")
 
 
 def checkpoint_info(folder: Path) -> dict[str, Any]:
@@ -43,8 +66,8 @@ def read_progress(folder: Path | None) -> Progress:
 
 def step_folders(run_dir: Path) -> list[Path]:
     """Oldest first."""
-    folders = [path for path in run_dir.glob("step-*") if path.name.removeprefix("step-").isdigit()]
-    return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
+    found = filter(None, (re.fullmatch(r"step-(\d+)(?:-update-(\d+))?", path.name) for path in run_dir.glob("step-*")))
+    return [run_dir / each[0] for each in sorted(found, key=lambda each: (int(each[1]), float(each[2] or "inf")))]
 
 
 def newest_checkpoint(run_dir: Path) -> Path | None:

@@ -24,11 +24,11 @@ from leandpo import devices, probe, recurrent
 from leandpo.architecture import (
     auto_class,
     find_blocks,
-    language_weights,
     modules_outside,
     no_new_tokens,
     other_parts,
     skeleton,
+    trained_weights,
 )
 from leandpo.errors import UserError
 from leandpo.fixed_shapes import FixedScorer
@@ -70,6 +70,8 @@ def load_scorer(
         model = load_merged(source, precision.weights, n_tokens, read_weights)
     if not trainable:
         model.requires_grad_(False)
+    elif config.model.trainable:
+        _train_only(model, config.model.trainable)
 
     scorer = _new_scorer(model, precision.compute, config, world)
     vars(scorer)["peft_model"] = peft_model  # not as a submodule, since it holds the model too
@@ -136,7 +138,7 @@ def load_merged(source: Source, dtype: torch.dtype, n_tokens: int, read_weights:
     model = load_model(source, dtype, n_tokens, read_weights)
     if source.adapter and read_weights:
         model = adapters.merge_adapter(model, source.adapter).requires_grad_()
-        _freeze_other_parts(model)
+        _train_only(model)
     elif source.adapter:
         adapters.untie_for(model, source.adapter)
     return model
@@ -159,7 +161,7 @@ def load_model(source: Source, dtype: torch.dtype, n_tokens: int, read_weights: 
     recurrent.keep_to_segments(model)
     if n_tokens > model.get_input_embeddings().num_embeddings:
         _grow_vocabulary(model, n_tokens)
-    _freeze_other_parts(model)
+    _train_only(model)
     return model.eval()  # which turns off every kind of dropout and router noise, also where it is not a module
 
 
@@ -204,9 +206,9 @@ def _grow_vocabulary(model: PreTrainedModel, n_tokens: int) -> None:
             weight.data[n_known:] = weight.data[:n_known].mean(0)
 
 
-def _freeze_other_parts(model: PreTrainedModel) -> None:
-    """Only the language layers train. The others would get no gradient, but weight decay and optimiser state."""
-    trained = language_weights(model)
+def _train_only(model: PreTrainedModel, pattern: str | None = None) -> None:
+    """Never a vision tower, which would get no gradient, but weight decay and optimiser state."""
+    trained = trained_weights(model, pattern)
     for weight in model.parameters():
         if weight not in trained:
             weight.requires_grad_(False)

@@ -1,6 +1,6 @@
 """Writing a run's checkpoints. Each is written under another name and then renamed, so it is whole or absent.
 
-step-<examples>/ or LATEST/
+step-<examples>/, BEST/ or LATEST/
     model or adapter, tokenizer, side files   see model/export.py
     README.md        the model card
     resume/          see state.py
@@ -31,6 +31,7 @@ from leandpo.logprobs import Scorer
 from leandpo.loss_api import Loss
 from leandpo.model.adapters import is_quantized
 from leandpo.model.checkpoint_info import (
+    BEST,
     CHECKPOINT_INFO,
     FINAL,
     FORMAT_VERSION,
@@ -72,10 +73,6 @@ def writing(folder: Path) -> Iterator[Path]:
     dist.barrier()
 
 
-def step_folder(run_dir: Path, progress: Progress) -> Path:
-    return run_dir / f"step-{progress.examples}"
-
-
 class Writer:
     """The first worker's part: all but resume/."""
 
@@ -113,10 +110,18 @@ class Writer:
         for folder in step_folders(self.job.run_dir)[:-count] if count else []:
             shutil.rmtree(folder.rename(folder.with_name(UNFINISHED)))  # renamed first, so that it is never half there
 
+    def keep_as_best(self, progress: Progress) -> None:
+        """Should this be cut off, the resumed run evaluates that checkpoint again."""
+        best = self.job.run_dir / BEST
+        with atomically(best, best.with_name(f"{UNFINISHED}-{BEST}")) as unfinished:
+            shutil.copytree(self.job.run_dir / progress.folder_name, unfinished)
+            if best.exists():
+                shutil.rmtree(best.rename(best.with_name(UNFINISHED)))
+
     def finish(self, progress: Progress, weights: dict[str, Tensor], metrics: dict[str, float]) -> Path:
         """The last checkpoint gets its evaluation's metrics and policy.pt, and a name that marks the run finished."""
         checksums.check_watched()
-        folder = step_folder(self.job.run_dir, progress)
+        folder = self.job.run_dir / progress.folder_name
         if weights:
             with atomically(folder / "policy.pt", folder / "policy.tmp") as unfinished, open(unfinished, "wb") as file:
                 torch.save({"step_idx": progress.examples, "state": weights, "metrics": metrics}, file)

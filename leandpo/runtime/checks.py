@@ -12,7 +12,15 @@ from omegaconf import DictConfig, OmegaConf
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from leandpo import devices, provenance, reward_model, sequence_parallel
-from leandpo.architecture import check_takes_text, find_blocks, head_of, max_positions, no_new_tokens, skeleton
+from leandpo.architecture import (
+    check_takes_text,
+    find_blocks,
+    head_of,
+    max_positions,
+    no_new_tokens,
+    skeleton,
+    trained_weights,
+)
 from leandpo.batching import is_online
 from leandpo.data.splits import dataset_names, dataset_options
 from leandpo.devices import has_fixed_shapes
@@ -23,7 +31,7 @@ from leandpo.model import adapters, weights
 from leandpo.model.adapters import has_adapter, is_quantized
 from leandpo.model.precision import Precision, check_dtypes
 from leandpo.model.weights import Source, tokenizer_for, vocabulary_of
-from leandpo.optimizers import DECAYS, step_on_stand_ins
+from leandpo.optimizers import DECAYS, optimizer_class, step_on_stand_ins
 from leandpo.probe import check_packs
 from leandpo.provenance import Code, added_by_fork
 from leandpo.reference import moves
@@ -47,7 +55,7 @@ class Checked:
 
 
 def trainer_class(config: DictConfig) -> Any:
-    return import_target("trainer", str(config.trainer._target_))
+    return import_target("trainer._target_", str(config.trainer._target_))
 
 
 def check_config(config: DictConfig) -> None:
@@ -66,9 +74,16 @@ def check_config(config: DictConfig) -> None:
     refuse_if(warmup > 1 and warmup % 1, "warmup_steps must be a whole number, or below 1 a share of the updates")
     if online.reward_model or online.reward_function:
         refuse_if(not is_online(config), "an online reward is set, but nothing is sampled: set online.n_samples=4")
+    refuse_if(online.updates_per_batch > 1 and not is_online(config), "online.updates_per_batch needs online.n_samples")
     refuse_if(not 0 < rate <= 1, "reference_update.rate must be above 0 and at most 1")
     refuse_if(rate < 1 and not moves(config), "reference_update.rate does nothing without reference_update.every")
+    if metric := config.early_stopping.metric:
+        is_evaluated = "eval" in str(metric) and config.n_eval_examples
+        refuse_if(
+            not is_evaluated, "early_stopping.metric needs held-out examples and a metric of theirs, as loss/eval"
+        )
     if is_lora:
+        refuse_if(config.model.trainable, "model.trainable is for full training: set adapter.target_modules instead")
         refuse_if(config.adapter.alpha == 0, "adapter.alpha=0 would switch the adapter off")
         refuse_if(config.adapter.dropout >= 1, "adapter.dropout must be below 1")
         is_other = of_reference != Precision.of_policy(config.model) and not config.model.reference
@@ -94,7 +109,8 @@ def check_models(config: DictConfig, n_workers: int, reward: tuple[ModuleType, s
         if loader := dataset_options(dataset, config.sources).loader:
             with suppress(ImportError, ValueError):  # now, so that the run's record has its code
                 import_module(loader.rpartition(".")[0])
-    code, diff = Code(type(loss), trainer, is_online(config), reward), provenance.uncommitted_changes()
+    code = Code(type(loss), trainer, is_online(config), reward, optimizer_class(config.optimizer))
+    diff = provenance.uncommitted_changes()
     needs, policy, frozen = Needs(loss), weights.policy_source(config.model), weights.frozen_sources(config.model)
     reference = weights.reference_source(config.model) if needs.reference else None
     if not reference and (config.model.reference is not None or moves(config)):
@@ -142,7 +158,8 @@ def check_new_run(config: DictConfig, checked: Checked) -> None:
         advice = "For mixed precision, set model.fsdp_policy_mp=bfloat16 in place of model.policy_dtype=bfloat16"
         raise UserError(f"bfloat16 weights would round most updates away. {advice}")
     if checked.needs.own_samples and not is_online(config):
-        raise UserError(f"loss={config.loss.name} needs the policy's own samples: set online.n_samples and a reward")
+        wanted = "online.n_samples and a reward" if checked.needs.reward else "online.n_samples=1"
+        raise UserError(f"loss={config.loss.name} needs the policy's own samples: set {wanted}")
 
 
 def check_unedited(config: DictConfig) -> None:
@@ -188,6 +205,7 @@ def _check_model(
         raise UserError(f"{type(model).__name__} has no generate method: set sample_during_eval=false")
     if is_policy:
         find_blocks(model, config.model.block_name)
+        trained_weights(model, config.model.trainable)
         if has_adapter(config):
             adapters.check_start(model, config.adapter, source.adapter)
     trainer.check(config, model, n_workers)

@@ -9,6 +9,7 @@ import json
 import math
 import shutil
 from dataclasses import asdict, dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +21,18 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from leandpo import devices
-from leandpo.architecture import cached_per_token, count_frozen, find_blocks, head_of, head_sizes, recurrent_layers
+from leandpo.architecture import cached_per_token, find_blocks, head_of, head_sizes, language_weights, recurrent_layers
 from leandpo.batching import Schedule, is_online, split_evenly
 from leandpo.data.prepared import PreparedData
 from leandpo.devices import CHUNK_TOKENS, has_fixed_shapes
 from leandpo.errors import UserError, refuse_if
 from leandpo.files import CONFIG_FOLDER
 from leandpo.fixed_shapes import fixed_length
+from leandpo.loss_api import REFERENCE
 from leandpo.model.adapters import count_trained, has_adapter, is_quantized
 from leandpo.model.flops import Flops
 from leandpo.model.precision import Precision, has_exact_keys
-from leandpo.optimizers import NEED_WHOLE_WEIGHTS, optimizer_copies
+from leandpo.optimizers import needs_whole_weights, optimizer_copies
 from leandpo.reference import moves
 from leandpo.runtime.checks import Checked, trainer_class
 from leandpo.runtime.folders import bytes_to_write, count_saves, make_folder
@@ -73,7 +75,7 @@ class Shape:
         sizes = [(name, weight.numel()) for block in blocks for name, weight in block.named_parameters()]
         self.layers, self.weights, self.in_blocks = len(blocks), skeleton.num_parameters(), sum(n for _, n in sizes)
         self.experts = sum(size for name, size in sizes if "experts." in name) / self.layers  # in one block
-        self.idle = count_frozen(skeleton)  # such as a vision tower: stored, but never gathered or trained
+        self.idle = self.weights - sum(map(torch.numel, language_weights(skeleton)))  # such as a vision tower
         self.outer = self.weights - self.in_blocks - self.idle  # the embeddings and the head
         self.vocabulary, self.width = head_of(skeleton).weight.shape
         self.heads, self.key_heads, head_size = head_sizes(config)
@@ -127,14 +129,15 @@ class Memory:
         self.stream_size = self.size if self.is_sharded else weight_size  # autocast alone leaves the residual stream
         self.n_trained = count_trained(config, skeletons[checked.policy], checked.trains_new_tokens)
         trains_outer = self.is_full or config.adapter.train_embeddings or checked.trains_new_tokens
-        self.trained_outer = shape.outer if trains_outer else 0
+        self.trained_outer = min(shape.outer, self.n_trained) if trains_outer else 0
 
         # What is kept between updates. A model whose values are cached has left before the policy comes.
         others = [skeletons[source].num_parameters() for source in checked.frozen.values()]
-        staying = sum(others) if is_online(config) else 0
+        stays = [is_online(config) or name in needs.vocab_models for name in checked.frozen]
+        staying = sum(compress(others, stays))
         if checked.reference:
             others.append(skeletons[checked.reference].num_parameters())
-            is_live = config.live_reference or needs.vocab_term or moves(config) or is_online(config)
+            is_live = config.live_reference or REFERENCE in needs.vocab_models or moves(config) or is_online(config)
             staying += others[-1] if is_live and (self.is_full or config.model.reference) else 0
         block_size = FOUR_BITS if is_quantized(config) else weight_size
         self.other_weights, self.largest_other = sum(others), max(others, default=0) * block_size / self.shards
@@ -330,10 +333,11 @@ class Planner:
     def plan(self) -> Plan:
         config, memory = self.config, self.memory_with([])
         (parts, on_the_host), n_saves = self.peak(memory), count_saves(self.schedule, config.eval_every)
-        size = bytes_to_write(config, memory.n_trained, n_saves, config.keep_checkpoints, n_frozen=self.shape.idle)
+        n_frozen = self.shape.weights - memory.n_trained
+        size = bytes_to_write(config, memory.n_trained, n_saves, config.keep_checkpoints, n_frozen=n_frozen)
         would_fit = self.would_fit()
         return Plan(
-            updates=len(self.schedule),
+            updates=self.schedule.n_updates,
             tokens=self.n_tokens,
             peak_memory_gb=sum(parts.values()) / 1e9,
             fits=would_fit == [],
@@ -353,7 +357,7 @@ class Planner:
             sent = config.gradient_accumulation_steps * (2 * memory.size * self.shape.weights + 4 * memory.n_trained)
         share = (1 - memory.tp_size / self.n_workers) / memory.tp_size
         computing = self.flops(memory) / (UTILISATION * rate * 1e12 * self.n_workers)
-        return max(computing, len(self.schedule) * share * sent / (link * 1e9))
+        return max(computing, self.schedule.n_updates * share * sent / (link * 1e9))
 
     def flops(self, memory: Memory) -> float:
         """Of the updates, and of one pass of the reference and of each frozen model."""
@@ -362,6 +366,7 @@ class Planner:
         forward = sum(self.shape.flops.of_lengths(*lengths) for lengths in some) / len(some)
         passes = 3 if memory.is_full else 2  # frozen weights need no gradient
         passes += 1 if self.config.activation_checkpointing else 0
+        passes *= self.schedule.updates_per_batch
         return self.schedule.n_examples * forward * (passes + memory.other_weights / self.shape.weights)
 
     def memory_with(self, overrides: list[str]) -> Memory:
@@ -439,7 +444,7 @@ class Planner:
             remedies.append("adapter=lora model.policy_dtype=bfloat16")
         if memory.tp_size == 1:
             remedies.append("adapter=qlora model.policy_dtype=bfloat16")
-        return [each for each in remedies if not ("trainer" in each and config.optimizer in NEED_WHOLE_WEIGHTS)]
+        return [each for each in remedies if not ("trainer" in each and needs_whole_weights(config))]
 
 
 def describe(plan: Plan, card_memory: float, folder: Path) -> str:

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,13 @@ from filelock import FileLock, Timeout
 from omegaconf import DictConfig, OmegaConf
 
 from leandpo import checksums, console, migrate
-from leandpo.architecture import count_frozen
 from leandpo.batching import Schedule
 from leandpo.data.prompts import HELD_OUT, TRAINED
 from leandpo.errors import UserError
 from leandpo.files import read_yaml, writing_to
 from leandpo.model.adapters import count_trained, has_adapter
 from leandpo.model.checkpoint_info import (
+    BEST,
     CHECKPOINT_INFO,
     moved_along,
     newest_checkpoint,
@@ -35,7 +36,7 @@ from leandpo.optimizers import optimizer_copies
 from leandpo.provenance import DIFF, OUTSIDE, STARTS
 from leandpo.reference import moves
 from leandpo.runtime.metrics import LOGS, METRICS
-from leandpo.runtime.settings import PLACES, check_same_numbers, defaults_for, escaped, flatten
+from leandpo.runtime.settings import PLACES, check_same_numbers, defaults_for, escaped, flatten, keep_warmup
 
 FORMAT_VERSION = 3
 # What a run writes, replaces or deletes in its folder.
@@ -107,9 +108,10 @@ def claim_folder(config: DictConfig, run_dir: Path) -> Any:
         if not file.exists() or "run_info" not in (saved := read_config(run_dir)):
             raise UserError(f"{run_dir} holds a run that cannot be resumed; model.archive can start from its weights")
         migrate.keep_stored_settings(config, saved)
+        keep_warmup(config, saved)
         check_same_numbers(saved, config)
         return saved
-    if in_the_way := [name for name in WRITTEN if os.path.lexists(run_dir / name)]:
+    if in_the_way := [name for name in [*WRITTEN, BEST] if os.path.lexists(run_dir / name)]:
         with suppress(OSError, UserError):
             own = read_yaml(file)
             if "run_info" in own and (own.local_run_dir == str(run_dir) or STARTS in in_the_way):
@@ -155,11 +157,8 @@ def with_paths_found(config: DictConfig, run_dir: Path) -> Any:
 
 def count_saves(schedule: Schedule, every: int, done: int = 0) -> int:
     """Still to come after `done` examples: one for each update that passes a multiple of `every`, and the last."""
-    count, seen = 0, 0
-    for size in map(len, schedule):
-        seen += size
-        count += seen > done and (seen % every < size or seen == schedule.n_examples)
-    return count
+    seen = schedule.examples_seen()
+    return sum(now > done and (now // every > before // every or now == seen[-1]) for before, now in pairwise(seen))
 
 
 def bytes_to_write(
@@ -169,6 +168,7 @@ def bytes_to_write(
     if config.debug:
         return 0
     n_more = min(n_saves, max(1, (keep or math.inf) + 1 - n_existing))
+    n_more += 2 if config.early_stopping.metric and n_saves else 0  # BEST, and the copy that replaces it
     n_for_resuming = n_trained * (optimizer_copies(config) + moves(config))
     if has_adapter(config):  # which is in float32
         return int(4 * n_more * (n_trained + n_for_resuming))
@@ -182,7 +182,7 @@ def check_room(config: DictConfig, skeleton: Any, trains_new_tokens: bool, sched
     n_trained, n_existing = count_trained(config, skeleton, trains_new_tokens), len(step_folders(run_dir))
     n_saves = count_saves(schedule, config.eval_every, read_progress(newest_checkpoint(run_dir)).examples)
     needed, least = (
-        bytes_to_write(config, n_trained, n_saves, keep, n_existing, count_frozen(skeleton))
+        bytes_to_write(config, n_trained, n_saves, keep, n_existing, skeleton.num_parameters() - n_trained)
         for keep in (config.keep_checkpoints, 1)
     )
     remove_unfinished(run_dir)

@@ -7,7 +7,7 @@ import math
 import os
 import shutil
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from transformers import PreTrainedTokenizerBase
 
 from leandpo import checksums, console, provenance
-from leandpo.batching import Schedule, is_online
+from leandpo.batching import Schedule, Start, is_online
 from leandpo.data.prepared import PROMPTS, PreparedData
 from leandpo.data.prompts import HELD_OUT, TRAINED
-from leandpo.errors import UserError
+from leandpo.errors import CannotResume, UserError
 from leandpo.files import atomically
 from leandpo.model.checkpoint_info import BESIDE_THE_MODEL, FINAL, check_whole, newest_checkpoint, read_progress
 from leandpo.model.weights import Source, check_base
@@ -27,6 +27,7 @@ from leandpo.redaction import learn_secrets, redacted_tree
 from leandpo.reference import moves
 from leandpo.runtime.checks import Checked
 from leandpo.runtime.folders import FORMAT_VERSION, check_room
+from leandpo.runtime.going_on import lengthen, parent_checkpoint, start_from
 from leandpo.runtime.settings import escaped
 
 LIBRARIES = ("leandpo", "torch", "transformers", "datasets", "tokenizers", "peft", "bitsandbytes")
@@ -49,12 +50,21 @@ class Job:
     checkpoint: Path | None  # to resume from
     base_identity: dict[str, str | None]  # what a checkpoint records of the weights under its adapter
 
+    @property
+    def is_new(self) -> bool:
+        """Whether nothing has been trained in this folder yet."""
+        return self.checkpoint is None or self.checkpoint.parent != self.run_dir
 
-def make_job(config: DictConfig, checked: Checked, data: PreparedData, cache_dir: Path, saved: Any) -> Job | None:
-    """`saved` is the config of the run that the folder holds, if any. None if that run has finished."""
+
+def make_job(
+    config: DictConfig, checked: Checked, data: PreparedData, cache_dir: Path, saved: Any, parent: Any
+) -> Job | None:
+    """Given the configs, if any, of the run in the folder and of the one that it starts from. None if finished."""
     run_dir, policy = Path(config.local_run_dir), checked.policy
     checkpoint, sources = newest_checkpoint(run_dir), _sources_of(config, checked)
-    is_finished = checkpoint == run_dir / FINAL
+    n_examples = Schedule.of(config, len(data.train)).n_examples
+    is_longer = bool(saved) and n_examples > Schedule.of(saved, len(data.train)).n_examples
+    is_finished = checkpoint == run_dir / FINAL and not is_longer
     if saved:
         _check_same_inputs(saved.run_info, data, sources, run_dir, "choose a new local_run_dir")
     else:
@@ -70,17 +80,23 @@ def make_job(config: DictConfig, checked: Checked, data: PreparedData, cache_dir
     if is_finished:
         print(f"The run in {run_dir} has already finished.")
         return None
-    schedule = Schedule.of(config, len(data.train))
+    start = start_from(config, parent, data, sources) if parent else Schedule.of(saved or config, 1).start
+    schedule = replace(Schedule.of(config, len(data.train)), start=start)
     check_room(config, checked.skeletons[policy], checked.trains_new_tokens, schedule, run_dir)
-    _record(config, saved, data, sources, checked, examples)
+    if is_longer and checkpoint:
+        examples = read_progress(checkpoint := lengthen(config, saved, schedule, checkpoint)).examples
+    _record(config, saved, data, sources, checked, examples, start)
+    checkpoint = checkpoint or parent_checkpoint(config)
 
     print(f"Run folder: {run_dir}")
     if config.model.archive is not None:
         print(f"Starting from {config.model.archive}, a {policy.config().model_type} model.")
-    elif checked.reference:
+    elif checked.reference and not config.resume_from:
         print(f"No model.archive: starting from {policy.base} itself, which should be an instruct or SFT model.")
-    if moves(config) and (every := config.reference_update.every) >= len(schedule):
-        print(f"WARNING: the reference will never move: reference_update.every={every}, of {len(schedule)} updates.")
+    if moves(config) and (every := config.reference_update.every) >= schedule.n_updates:
+        print(
+            f"WARNING: the reference will never move: reference_update.every={every}, of {schedule.n_updates} updates."
+        )
     base = replace(policy, adapter=None)
     return Job(
         config=config,
@@ -103,6 +119,8 @@ def _sources_of(config: DictConfig, checked: Checked) -> dict[str, Source]:
     sources |= {FROZEN + name: source for name, source in checked.frozen.items()}
     if is_online(config) and (name := config.online.reward_model) is not None:
         sources["reward model"] = Source(str(name), trust_remote_code=config.model.trust_remote_code)
+    if (parent := parent_checkpoint(config)) and parent.exists():  # it may be deleted once the run has a checkpoint
+        sources["parent"] = Source(str(parent))
     return sources
 
 
@@ -116,7 +134,9 @@ def _check_same_inputs(info: Any, data: PreparedData, sources: dict[str, Source]
         advice = f"Name what it began with, wherever that is now, or {otherwise}"
         for name, commit in info.get("hub_revisions", {}).items() if changed != ["data"] else []:
             advice += f". `hf download {name} --revision {commit}` prints the folder to name"
-        raise UserError(f"the {' and '.join(changed)} changed since {run} began. {advice}")
+        problem = f"the {' and '.join(changed)} changed since {run} began. {advice}"
+        is_lost = "repeats" in info or {"start weights", "reference"} & set(changed)
+        raise UserError(problem) if is_lost else CannotResume(problem, has_other_data="data" in changed)
 
 
 def _history_before(info: Any, examples: float) -> list[dict[str, Any]]:
@@ -136,7 +156,7 @@ def _check_same_code(info: Any, code: Code, examples: int, run_dir: Path) -> Non
         print(f"{run_dir} began under another release. CHANGELOG.md says which runs to repeat.")
         edited = code.edited_since(run_dir)
     if edited and not (edited == ["reward function"] and (run_dir / f"{REWARD_FAILED}{examples}").exists()):
-        raise UserError(
+        raise CannotResume(
             f"the code of the {' and the '.join(edited)} changed since {run_dir} was trained, and a folder is one "
             "experiment. Undo the edit, or choose a new local_run_dir"
         )
@@ -160,7 +180,13 @@ def _check_repeat(info: Any, data: PreparedData, sources: dict[str, Source], cod
 
 
 def _record(
-    config: DictConfig, saved: Any, data: PreparedData, sources: dict[str, Source], checked: Checked, examples: int
+    config: DictConfig,
+    saved: Any,
+    data: PreparedData,
+    sources: dict[str, Source],
+    checked: Checked,
+    examples: int,
+    start: Start,
 ) -> None:
     run_dir, code = Path(config.local_run_dir), checked.code
     revisions = {source.base: revision for source in sources.values() if (revision := source.revision())}
@@ -174,6 +200,7 @@ def _record(
     if not info["code"] or _edited(info["code"][-1], code) != []:
         info["code"].append({"from": examples, **code.identity})
     info |= {"format_version": FORMAT_VERSION, "token_rules": data.rules, "cwd": escaped(os.getcwd())}
+    info |= {"start": asdict(start)} if config.resume_from else {}
     info["fingerprints"] = info.pop("fingerprints")  # last, so that a file that was cut short lacks them
     with open_dict(config):
         config.pop("run_info", None)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,8 @@ from leandpo.errors import UserError
 from leandpo.parallel import gather_by_example
 
 LOGS = METRICS, SAMPLES, BY_EXAMPLE = "metrics.jsonl", "samples.jsonl", "by_example.jsonl"
-SHOWN: tuple[str, ...] = ()  # the table also has a column for each metric with one of these in its name
+# The table has a column for some of these, and for every other metric: those of a loss or a fork.
+STANDARD = re.compile(r"(rewards|logps)_\{\}/(chosen|rejected|accuracies|margins)|counters/.*|.*_per_second|mfu")
 ROWS_PER_HEADER = 25
 # A metric, with {} for train or eval, and its column's title, width and format.
 OF_PAIRS = {
@@ -108,10 +110,10 @@ class Table:
         values = {name.replace(f"/{split}", "/{}").replace(f"_{split}/", "_{}/"): record[name] for name in record}
         self.seen |= values.keys()
         # Online, the samples say more than the pairs that were picked from them, and sampling decides the speed.
-        of_loss, of_speed = (OF_SAMPLES, {}) if "reward/{}" in self.seen else (OF_PAIRS, OF_SPEED)
+        of_loss, of_speed = (OF_SAMPLES, {}) if "finished/{}" in self.seen else (OF_PAIRS, OF_SPEED)
         columns = {"loss/{}": ("loss", 7, ".4f")} | {name: of_loss[name] for name in of_loss if name in self.seen}
         columns |= OF_STEP | of_speed | {"peak_memory_gb": ("mem GB", 6, ".1f")}
-        for name in sorted(name for name in self.seen if any(part in name.replace("{}", "train") for part in SHOWN)):
+        for name in sorted(name for name in self.seen if not STANDARD.fullmatch(name)):
             title = name.replace("/{}", "").replace("_{}", "")
             columns.setdefault(name, (title, max(7, len(title)), ".3f"))
         header = " ".join([f"{'update':>11}", *(title.rjust(width) for title, width, _ in columns.values())])

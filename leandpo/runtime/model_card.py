@@ -49,6 +49,7 @@ class ModelCard:
         self.facts = {
             "name": re.sub(r"(?<==)[^,]*/", "", str(config.exp_name)),  # a sweep adds its values as they were typed
             "start weights": _model(start),
+            "went on from": _place(config.resume_from),
             "reference": job.reference and _model(job.reference),
             "frozen models": {name: _model(source) for name, source in job.frozen.items()},
             "tokenizer": _place(config.model.tokenizer_name_or_path),
@@ -109,4 +110,7 @@ def _place(name: str | None) -> str | None:
     if name is None or _is_on_the_hub(str(name)):
         return name
     # A checkpoint's own name says nothing without its run's.
-    return "the local " + re.findall(r"[^/]*(?:/(?:LATEST|step-\d+))?(?:/policy\.pt)?$", os.path.abspath(str(name)))[0]
+    return (
+        "the local "
+        + re.findall(r"[^/]*(?:/(?:LATEST|BEST|step-[\w-]+))?(?:/policy\.pt)?$", os.path.abspath(str(name)))[0]
+    )

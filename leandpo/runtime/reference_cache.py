@@ -110,19 +110,21 @@ def fill(
     compute them again.
     """
     is_main, schedule = dist.get_rank() == 0, batches.schedule
-    if type(batches) is Batches:  # its first epoch has every example
-        schedule = replace(schedule, n_examples=min(schedule.n_examples, schedule.epoch_size))
+    if type(batches) is Batches:  # a whole epoch has every example
+        schedule = replace(
+            schedule, n_examples=min(schedule.n_examples, schedule.first_whole_epoch + schedule.epoch_size)
+        )
 
     def in_order() -> Iterator[Batch]:
         yield from ((batch, False) for batch in held_out)
-        yield from ((batch, True) for batch in islice(batches.starting_at(0), len(schedule)))
+        yield from ((batch, True) for batch in islice(batches.starting_at(schedule.start.updates), len(schedule)))
 
     # One view for all workers, while other runs may be writing. Over NFS a look would also hide files to come.
     files = gather(_whole_files(folder) if is_main else [])[0]
     files = files and _proven(files, in_order(), score, rounding)
     cache, computed, written_at = ReferenceCache(files), set[bytes](), time.monotonic()
     unwritten: dict[bytes, np.ndarray] = {}
-    total = sum(map(len, held_out)) + schedule.n_examples
+    total = sum(map(len, held_out)) + schedule.n_examples - schedule.start.position
     with progress_of(label, "example", total=total, disable=not (is_main and total)) as bar:
         for batch, train in in_order():
             lacking = {example_key(example): example for example in batch if not cache.rows_of(example)}

@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from leandpo.batching import is_online
-from leandpo.errors import UserError, did_you_mean, true_or_false, whole_number
+from leandpo.errors import CannotResume, UserError, did_you_mean, true_or_false, whole_number
 from leandpo.files import CONFIG_FOLDER
 from leandpo.redaction import MARK, redacted_tree
 
@@ -23,7 +23,8 @@ LEAST = {
     **dict.fromkeys(["eval_every", "eval_batch_size", "keep_checkpoints", "reference_update.every"], 1),
     **dict.fromkeys(["max_prompt_length", "max_new_tokens", "online.max_new_tokens"], 1),
     **dict.fromkeys(["n_prompts", "judge.n_parallel"], 1),
-    **dict.fromkeys(["max_length", "max_responses", "n_samples", "online.n_samples"], 2),
+    **dict.fromkeys(["online.n_samples", "online.updates_per_batch", "early_stopping.patience"], 1),
+    **dict.fromkeys(["max_length", "max_responses", "n_samples"], 2),
     **dict.fromkeys(["lr", "loss_lr", "weight_decay", "warmup_steps", "max_grad_norm"], 0.0),
     **dict.fromkeys(["reference_update.rate", "adapter.alpha", "adapter.dropout", "minimum_log_interval_secs"], 0.0),
 }
@@ -37,10 +38,11 @@ FREE = """
     exp_name local_dirs local_run_dir keep_checkpoints debug wandb minimum_log_interval_secs run_info
     dry_run check_precision allow_other_base n_preview_examples
 """.split()  # noqa: SIM905
+LENGTHS = ("n_epochs", "n_examples")  # which it may raise, if that leaves the learning rates so far as they were
 BUILT_IN_TRAINER = re.compile(r"(leandpo\.app\.)?trainers\.(Basic|FSDP|TensorParallel)Trainer")  # all give the same
 # Keys that say where to look. What is found there is known by its fingerprint.
 PLACES = re.compile(
-    r"datasets|sources\..+\.(path|loader)|online\.reward_model"
+    r"datasets|resume_from|sources\..+\.(path|loader)|online\.reward_model"
     r"|model\.(name_or_path|tokenizer_name_or_path|archive|reference|chat_template|frozen\..+)"
 )
 # What transformers, TRL and others call our keys.
@@ -62,6 +64,8 @@ OTHER_NAMES = {
     "model.fsdp_policy_mp": "bf16 fp16 dtype torch_dtype mixed_precision",
     "model.name_or_path": "model_name_or_path",
     "online.n_samples": "num_generations",
+    "online.updates_per_batch": "num_iterations",
+    "resume_from": "resume_from_checkpoint",
     "adapter.r": "lora_r lora_rank",
     **{f"adapter.{name}": f"lora_{name}" for name in ("alpha", "dropout", "target_modules")},
 }
@@ -161,6 +165,10 @@ def without_places(settings: dict[str, Any]) -> dict[str, Any]:
 def check_same_numbers(saved: DictConfig, config: DictConfig) -> None:
     """What the stored config took for a secret, it does not know."""
     before, now = (without_places(settings_of(each)) for each in (saved, config))
+    if config.lr_schedule == "constant" and not saved.get("run_info", {}).get("has_fixed_length"):
+        before |= {
+            key: now[key] for key in LENGTHS if before[key] is not None and (now[key] is None or now[key] > before[key])
+        }
     shown = redacted_tree(now)
     changes = [
         f"{key} ({before.get(key)} there, {shown.get(key)} here)"
@@ -168,8 +176,14 @@ def check_same_numbers(saved: DictConfig, config: DictConfig) -> None:
         if before.get(key) != now.get(key) and not (MARK in str(before.get(key)) and key in now)
     ]
     if changes:
-        folder = config.local_run_dir
-        raise UserError(f"{folder} holds a run with other settings: {', '.join(changes)}. Choose a new local_run_dir")
+        problem = f"{config.local_run_dir} holds a run with other settings: {', '.join(changes)}"
+        raise CannotResume(f"{problem}. Choose a new local_run_dir", has_other_data=saved.datasets != config.datasets)
+
+
+def keep_warmup(config: DictConfig, saved: DictConfig) -> None:
+    """A run that was made longer keeps the warm-up of its first length, which its command does not say."""
+    if config.warmup_steps == saved.run_info.get("typed_warmup_steps", saved.warmup_steps):
+        config.warmup_steps = saved.warmup_steps
 
 
 def resolve(config: DictConfig) -> None:

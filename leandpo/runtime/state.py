@@ -32,6 +32,7 @@ EXTRA, OWN_EXTRA = "resume/extra_state.pt", "resume/__{}_extra_state.pt"  # the 
 PLAIN = "keep the state in tensors, lists and dicts, or allow those with torch.serialization.add_safe_globals"
 RECORDS = "Metadata MetadataIndex StorageMeta TensorProperties _MEM_FORMAT_ENCODING"
 RECORDS += " BytesStorageMetadata ChunkStorageMetadata TensorStorageMetadata"
+SETTINGS = {"params", "lr", "is_loss"}  # of a group of the optimiser, which come from the config
 ALLOWED = {
     *(f"torch.distributed.checkpoint.metadata.{name}" for name in RECORDS.split()),
     *(str(value) for value in vars(torch).values() if isinstance(value, torch.dtype)),
@@ -52,11 +53,17 @@ class State:
         of_loss = {f"loss_optimizer.{name}": weight for name, weight in self.loss.named_parameters()}
         return {f"optimizer.{name}": weight for name, weight in self.weights.items()} | of_loss
 
+    def _optimizer_state(self) -> dict[str, dict[str, Any]]:
+        """Some optimisers keep running values in their groups too."""
+        of_groups = {f"group.{index}": group for index, group in enumerate(self.optimizer.param_groups)}
+        return {name: self.optimizer.state.get(weight, {}) for name, weight in self._stepped().items()} | of_groups
+
     def _tensors(self, exported: Collection[str]) -> dict[str, Any]:
         tensors = {f"loss.{name}": value for name, value in self.loss.state_dict().items()}
         tensors |= {f"model.{name}": weight.detach() for name, weight in self.weights.items() if name not in exported}
-        for name, weight in self._stepped().items():
-            tensors |= {f"{name}.{key}": value for key, value in self.optimizer.state.get(weight, {}).items()}
+        for prefix, own in self._optimizer_state().items():
+            keys = [key for key in own if key not in SETTINGS and own[key] is not self.optimizer.defaults.get(key)]
+            tensors |= {f"{prefix}.{key}": own[key] for key in keys}
         return tensors | {f"reference.{name}": weight.detach() for name, weight in self.reference.items()}
 
     def save(self, folder: Path, exported: dict[str, Tensor]) -> None:
@@ -84,9 +91,14 @@ class State:
             for name in self._stepped().keys() - has_stepped:  # a fork had frozen it
                 self.optimizer.state.pop(self._stepped()[name], None)
             exported = [name for name in self.weights if f"model.{name}" not in stored]
-            dcp.load(self._tensors(set(exported)), storage_reader=reader, planner=_SafePlanner())
+            state = self._tensors(set(exported))
+            for key in [key for key in state if key.startswith(("loss.", "group.")) and key not in stored]:
+                del state[key]  # which is new since the run that this one goes on from
+            dcp.load(state, storage_reader=reader, planner=_SafePlanner())
         except (OSError, EOFError, pickle.UnpicklingError, dcp.CheckpointException) as error:
             raise UserError(f"cannot resume from {folder}: {cause_of(error)}") from None
+        for prefix, own in self._optimizer_state().items():  # a plain number is not filled in place
+            own.update({key: state[f"{prefix}.{key}"] for key in own if f"{prefix}.{key}" in state})
         self.load_exported(folder, exported)
 
     @torch.no_grad()

@@ -1,11 +1,13 @@
-"""The runs of a command: one, or with -m several in turn. If it is stopped, it says how to go on."""
+"""The runs of a command: one, or with -m several in turn. If it is stopped or refused, it says how to go on."""
 
 import getpass
+import itertools
 import os
 import re
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -17,11 +19,13 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from leandpo.errors import CONTROL, UserError
-from leandpo.runtime.folders import default_name, file_name, get_local_dir
+from leandpo.errors import CONTROL, CannotResume, UserError
+from leandpo.model.checkpoint_info import FINAL, newest_checkpoint
+from leandpo.runtime.folders import default_name, file_name, get_local_dir, read_config
+from leandpo.runtime.going_on import one_more_epoch
 from leandpo.runtime.launch import STOPPED, describe, run_processes, under_torchrun
 from leandpo.runtime.metrics import METRICS
-from leandpo.runtime.settings import escaped, resolve
+from leandpo.runtime.settings import LENGTHS, escaped, resolve
 
 
 class Runs:
@@ -40,7 +44,8 @@ class Runs:
         except SystemExit as stop:
             if stop.code in STOPPED and config.local_run_dir and os.environ.get("RANK", "0") == "0":
                 folder = Path(config.local_run_dir).parent if swept else config.local_run_dir
-                print(f"Stopped. To go on: {command_for(None if keeps_its_folder else folder)}")
+                overrides = [] if keeps_its_folder else [as_override("local_run_dir", Path(folder))]
+                print(f"Stopped. To go on: {command_for(overrides)}")
             raise
 
     def start_in_sweep(self, config: DictConfig, swept: str) -> None:
@@ -92,12 +97,40 @@ def _is_override(argument: str) -> bool:
     return ("=" in argument or argument.startswith("~")) and not argument.startswith("-")
 
 
-def command_for(folder: object | None) -> str:
-    """This command for a shell, with a folder in place of its own."""
+@contextmanager
+def telling_how(config: DictConfig, run_dir: Path) -> Iterator[None]:
+    """Adds to a refusal to resume the command that goes on."""
+    try:
+        yield
+    except CannotResume as refusal:
+        overrides, checkpoint = refusal.overrides, newest_checkpoint(run_dir)
+        if checkpoint == run_dir / FINAL and not refusal.has_other_data:
+            ended = read_config(run_dir)
+            overrides = one_more_epoch(config) if all(config[key] == ended[key] for key in LENGTHS) else {}
+        overrides |= {"resume_from": checkpoint} if checkpoint else {}
+        if (run_dir / "config.yaml").exists():
+            free = (Path(f"{run_dir}-{number}") for number in itertools.count(2))
+            overrides |= {"local_run_dir": next(folder for folder in free if not folder.exists())}
+        words = [as_override(key, value) for key, value in overrides.items()]
+        source = checkpoint or config.resume_from or "the start"
+        raise UserError(f"{refusal}. To go on from {source}: {command_for(words, one_run=True)}") from None
+
+
+def as_override(key: str, value: Any) -> str:
+    if isinstance(value, str | Path):
+        return f"{key}={QuotedString(escaped(str(value)), Quote.single).with_quotes()}"
+    return f"{key}={'null' if value is None else value}"
+
+
+def command_for(overrides: list[str], one_run: bool = False) -> str:
+    """This command for a shell, with more overrides. With `one_run`, only this run of a sweep."""
     words = list(sys.argv)
-    if folder is not None:  # Hydra wants all overrides side by side, and takes the last of a key
-        place = max((index + 1 for index, word in enumerate(words) if index and _is_override(word)), default=1)
-        words.insert(place, f"local_run_dir={QuotedString(escaped(str(folder)), Quote.single).with_quotes()}")
+    if one_run and HydraConfig.initialized() and swept_values():
+        flags = [word for word in words[1:] if not (_is_override(word) or word in ("-m", "--multirun"))]
+        words = [words[0], *flags, *HydraConfig.get().overrides.task]
+    # Hydra wants all overrides side by side, and takes the last of a key.
+    place = max((index + 1 for index, word in enumerate(words) if index and _is_override(word)), default=1)
+    words[place:place] = overrides
     text = f"{'torchrun <its options>' if under_torchrun() else shlex.quote(sys.executable)} {shlex.join(words)}"
     as_bytes = r"\x{:02x}".format  # a control character leaves its quotes for $'...', or it would steer the terminal
     return re.sub(CONTROL, lambda found: f"'$'{''.join(map(as_bytes, os.fsencode(found[0])))}''", text)

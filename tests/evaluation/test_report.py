@@ -17,6 +17,7 @@ from leandpo.evaluation import plots, tables
 from leandpo.evaluation.plots import draw as really_draw
 from leandpo.evaluation.results import make_labels
 from leandpo.runtime.metrics import read_by_example
+from report import report
 
 RULE, A, B = "reward_function=evaluating.spread", "dpo β=0.1", "dpo β=0.5"
 
@@ -52,6 +53,26 @@ def numbers(cell):
 
 def keep_last_row(folder, **changes):
     write_rows(folder / "eval.jsonl", [Run(folder).read("eval.jsonl")[-1] | changes])
+
+
+def test_each_methods_samples_stand_side_by_side_as_text(sweep, tmp_path):
+    file, lines = sweep / "b0/eval_samples/step-15_temperature-1.0.jsonl", samples_of(sweep / "b0", 15, 1.0)
+    write_rows(file, [lines[0] | {"sample": "<b>bold</b> |\n# [x](y)"}, *lines[1:]])
+    report([str(sweep)], tmp_path / "out", None, {})
+    first, *others = (tmp_path / "out/samples.md").read_text().split("| Prompt | ")[1:]
+    assert first.startswith(lines[0]["prompt"]) and len(others) == 4
+    assert [row.split(" | ")[0] for row in first.strip().splitlines()[2:]] == ["| start", f"| {A}", f"| {B}"]
+    assert r"| \<b\>bold\</b\> \| # \[x\](y) |" in first
+
+
+def test_without_eval_py_the_samples_are_those_of_training(run, tmp_path):
+    trained = run("sample_during_eval=true")
+    report([str(trained.folder)], tmp_path / "out", None, {})
+    last = [each for each in trained.read("samples.jsonl") if each["step"] == 15]
+    assert (
+        tables.markdown([["Prompt", last[0]["prompt"]], ["dpo", last[0]["sample"]]], "", ":--")
+        in (tmp_path / "out/samples.md").read_text()
+    )
 
 
 def test_the_start_comes_first_seeds_are_averaged_and_differences_are_paired(sweep, drawn):

@@ -35,7 +35,7 @@ COMMANDS = [
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_recipe_and_route_waits_for_the_device_once_in_an_update(command):
-    rehearsal = in_own_process([*command.split(), *FEW], layers=1)
+    rehearsal = in_own_process([*command.split(), *FEW], layers=4 if "qwen35" in command else 1)  # one attends
     assert rehearsal.faults() == [] and [update.waits for update in rehearsal.named("update")] == [1, 1, 1]
 
 

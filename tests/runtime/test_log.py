@@ -123,7 +123,6 @@ def test_the_header_comes_again_and_follows_the_metrics(monkeypatch):
     assert cells(header, row)["done"] == "0.50"
     assert "loss" not in cells(header, table.lines({"counters/updates": 2, **online}))  # all samples tied
     assert cells(header, table.lines(record | online | {"ties/train": 1 / 256}))["ties"] == "0.00"
-    monkeypatch.setattr(metrics, "SHOWN", ("shortfall",))
     header, row = table.lines(record | {"shortfall/train": 0.125}).splitlines()
     assert cells(header, row)["shortfall"] == "0.125"
 

@@ -14,7 +14,7 @@ from resuming import FSDP, LONG, assert_identical, assert_saved_its_last_update
 from scripts import Script, n_records, wait_for
 
 import trainers
-from leandpo.runtime.sweep import command_for
+from leandpo.runtime.sweep import as_override, command_for
 
 
 @pytest.mark.slow
@@ -42,7 +42,7 @@ def test_a_key_that_is_both_fixed_and_swept_gets_a_folder_for_each_value(argumen
 @pytest.mark.parametrize("name", ["a\\", "it's \\'", "\x1b[2J é\n", "${seed}", "\\${oc.env:HOME}"], ids=ascii)
 def test_the_advised_command_names_the_folder_whatever_its_name(name, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py", "local_run_dir=null"])
-    text = command_for(name)
+    text = command_for([as_override("local_run_dir", name)])
     printed = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {text}"], text=True)
     assert text.isprintable() and helpers.compose(printed.split("\0")[2:-1]).local_run_dir == name
 

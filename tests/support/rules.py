@@ -20,3 +20,12 @@ def fails_once_told(prompt, responses, row):
 
 def has_the_word(prompt, responses, row):
     return [row["word"] in response.split() for response in responses]
+
+
+def length(prompt, responses, row):
+    return list(map(len, responses))
+
+
+def has_finished(prompt, responses, row, finished):
+    """Its ramp tells even like samples apart."""
+    return [has_ended + 0.1 * place for place, has_ended in enumerate(finished)]

@@ -1,0 +1,254 @@
+"""A longer run in the same folder, resume_from, and early ends: each against an unbroken run."""
+
+import json
+import shlex
+import shutil
+import sys
+
+import helpers
+import pytest
+import torch
+from plain_training import TWO_ACCUMULATED
+from resuming import assert_identical, cut_back
+
+import trainers
+from leandpo.errors import UserError
+from leandpo.evaluation.runs import find_runs
+
+ADAM = ["optimizer=AdamW", "lr=2e-3", "+optimizer_kwargs.eps=1e-3", "eval_every=4", "batch_size=4"]
+ONLINE = ["online.n_samples=3", "online.max_new_tokens=4", "online.reward_function=rules.length", "loss=rloo"]
+KINDS = {
+    "full": [],
+    "lora": ["adapter=lora", "adapter.dropout=0.1"],
+    "online": [*ONLINE, "online.updates_per_batch=2"],
+    "moving reference": ["reference_update.every=2", "reference_update.rate=0.5"],
+}
+
+
+def assert_ends_alike(actual, expected, tolerance=0):
+    n_updates = len(losses := actual.series("loss/train"))
+    assert n_updates and losses == pytest.approx(
+        expected.series("loss/train")[-n_updates:], rel=tolerance, abs=tolerance
+    )
+    assert actual.series("lr") == expected.series("lr")[-n_updates:]
+    assert actual.series("counters/examples")[-1] == expected.series("counters/examples")[-1]
+    assert helpers.relative_error(actual.weights(), expected.weights()) <= tolerance
+
+
+@pytest.mark.parametrize(
+    "short, long",
+    [
+        (["n_epochs=1"], ["n_epochs=2"]),
+        (["n_examples=8"], ["n_examples=null"]),
+        (["n_examples=10"], ["n_examples=14"]),  # whose last batch was cut short
+        (["n_examples=3"], ["n_examples=8"]),
+        ([*ONLINE, "n_examples=8"], [*ONLINE, "n_examples=20", "n_epochs=2"]),
+    ],
+    ids=str,
+)
+def test_a_finished_run_goes_on_as_if_it_had_been_longer(short, long, run):
+    folder = run(*ADAM, *short).folder
+    longer, unbroken = run(*ADAM, *long, f"local_run_dir={folder}"), run(*ADAM, *long)
+    assert_ends_alike(longer, unbroken)
+    assert longer.series("loss/train") == unbroken.series("loss/train")
+    assert len(list(folder.glob("ended-at-*"))) == (short[-1] in ("n_examples=10", "n_examples=3"))
+
+
+def test_a_longer_run_keeps_its_warm_up_through_a_resume(run, tmp_path):
+    folder = run(*ADAM, "warmup_steps=0.5").folder
+    longer = run(*ADAM, "warmup_steps=0.5", "n_epochs=3", f"local_run_dir={folder}")
+    assert_ends_alike(longer, run(*ADAM, "warmup_steps=2", "n_epochs=3"))
+    assert_identical(run(*ADAM, "warmup_steps=0.5", "n_epochs=3", cut_back(longer, 23, tmp_path / "cut")), longer)
+
+
+@pytest.mark.parametrize("layout", [[], pytest.param(TWO_ACCUMULATED, marks=pytest.mark.slow)], ids=["one", "two"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_resume_from_with_nothing_changed_is_the_unbroken_run(kind, layout, run):
+    options = [*ADAM, *KINDS[kind], "n_examples=23", "n_epochs=2", "lr_schedule=cosine", "warmup_steps=3"]
+    unbroken = run(*options)
+    child = run(*options, *layout, f"resume_from={unbroken.folder / 'step-8'}")
+    assert_ends_alike(child, unbroken, tolerance=1e-4 if layout else 0)
+    assert "run0/step-8" in (child.folder / "LATEST/README.md").read_text()
+
+
+def test_a_child_keeps_the_reference_and_resumes_without_its_parent(run, tiny, tmp_path):
+    options = [*ADAM, "n_epochs=2"]
+    unbroken = run(*options, f"model.archive={tiny(seed=1)}")
+    parent = shutil.copytree(unbroken.folder, tmp_path / "parent")
+    options.append(f"resume_from={parent / 'step-8'}")
+    with pytest.raises(UserError, match="had other weights as its reference"):
+        run(*options, f"model.reference={tiny()}")
+    child = run(*options)
+    assert_ends_alike(child, unbroken)
+    assert_ends_alike(run(*options, f"resume_from={child.folder / 'step-19'}"), unbroken)
+    shutil.rmtree(parent)
+    assert_identical(run(*options, cut_back(child, 12, tmp_path / "cut")), child)
+
+
+class Noting(trainers.BasicTrainer):
+    def observe_update(self, batch, metrics):
+        with open(self.job.run_dir / "seen.jsonl", "a") as file:
+            file.writelines(json.dumps(example.prompt) + "\n" for example in batch)
+
+
+def test_a_child_goes_on_at_the_same_place_or_on_other_data_from_their_start(run, tmp_path):
+    options = [*ADAM, "trainer._target_=test_going_on.Noting", "n_epochs=2"]
+    parent = run(*options)
+    options.append(f"resume_from={parent.folder / 'step-8'}")
+    child = run(*options, "batch_size=5", "lr=1e-3")
+    assert child.read("seen.jsonl") == parent.read("seen.jsonl")[8:] and child.series("lr") == [1e-3] * 5
+    other = run(*options, f"datasets=[{helpers.write_pairs(tmp_path, 6, 2, longest=3)}]", "n_epochs=1")
+    assert len(set(map(tuple, other.read("seen.jsonl")))) == 6
+    assert [other.series(f"counters/{name}")[-1] for name in ("updates", "examples")] == [4, 14]
+
+
+@pytest.mark.parametrize(
+    "is_finished, change",
+    [
+        (True, ["lr=1e-3"]),
+        (False, ["lr=1e-3"]),
+        (True, ["n_epochs=2", "lr_schedule=linear"]),
+        (True, ["max_length=20"]),
+        (False, ["optimizer=Adam", "seed=1"]),
+        (False, ["adapter=lora"]),
+        (True, []),  # but the data's file
+    ],
+    ids=str,
+)
+def test_a_refusal_to_resume_prints_a_command_that_goes_on(is_finished, change, run, arguments, monkeypatch, tmp_path):
+    options = [
+        *ADAM,
+        f"datasets=[{helpers.write_pairs(tmp_path, 10, 2)}]".replace(str(tmp_path), f"{tmp_path}/train.jsonl"),
+        "n_eval_examples=0",
+    ]
+    first = run(*options)
+    folder = f"local_run_dir={first.folder}" if is_finished else cut_back(first, 4, tmp_path / "cut")
+    helpers.write_pairs(tmp_path, 10 if change else 11, 2)
+    words, n_refusals = arguments(*options, *change, folder), 0
+    while True:
+        monkeypatch.setattr(sys, "argv", ["train.py", *words])
+        try:
+            child = helpers.run(words)
+            break
+        except UserError as refusal:
+            words, n_refusals = (
+                shlex.split(str(refusal).partition("To go on from ")[2].partition(": ")[2])[2:],
+                n_refusals + 1,
+            )
+            assert words and n_refusals <= (
+                3 if len(change) == 2 and not is_finished else 2 if "adapter=lora" in change else 1
+            )
+    assert n_refusals and child.folder.name.endswith("-2")
+    assert child.series("counters/updates")[0] == (4 if is_finished else 2)
+
+
+def test_a_child_needs_a_checkpoint_and_a_reference_that_is_meant(run, no_weights):
+    parent = run("loss=sft")
+    no_weights()
+    with pytest.raises(UserError, match="is not a checkpoint"):
+        run(f"resume_from={parent.folder}")
+    with pytest.raises(UserError, match="had no reference"):
+        run(f"resume_from={parent.folder / 'LATEST'}", "n_epochs=2")
+    with pytest.raises(UserError, match="began with resume_from=null"):
+        run("loss=sft", f"resume_from={parent.folder / 'LATEST'}", f"local_run_dir={parent.folder}")
+
+
+class Scripted(trainers.BasicTrainer):
+    """Its evaluations have the values that a test needs."""
+
+    def evaluate(self):
+        super().evaluate()
+        self.eval_metrics["own_loss/eval"] = [0, 5, 3, 4, 2, 2, 6, 1, 1][self.progress.updates]
+        self.eval_metrics["own/eval"] = -self.eval_metrics["own_loss/eval"]
+
+
+@pytest.mark.parametrize("metric", ["own_loss/eval", "own/eval"])
+def test_early_stopping_ends_as_finished_and_keeps_the_best(metric, run, tmp_path, capsys):
+    options = [*ADAM, "n_epochs=2", "eval_every=1", "trainer._target_=test_going_on.Scripted"]
+    options += [f"early_stopping.metric={metric}", "early_stopping.patience=2"]
+    whole, pruned = run(*options), run(*options, "keep_checkpoints=1")
+    assert whole.series("counters/updates")[-1] == 6 and not (pruned.folder / "step-15").exists()
+    assert helpers.relative_error(pruned.weights("BEST"), whole.weights("step-15")) == 0
+    assert list(find_runs(pruned.folder / "BEST")[0].checkpoints) == [15]
+    assert_identical(run(*options, cut_back(whole, 19, tmp_path / "cut")), whole)
+    run(*options, f"local_run_dir={whole.folder}")
+    assert "has already finished" in capsys.readouterr().out
+
+
+def test_a_metric_that_no_evaluation_gives_is_refused(run):
+    with pytest.raises(UserError, match="Did you mean rewards_eval/accuracies"):
+        run("early_stopping.metric=rewards_eval/accuracy")
+
+
+class Impatient(trainers.FSDPTrainer):
+    def observe_update(self, batch, metrics):
+        if self.world.is_main and self.eval_metrics["loss/eval"] < 1 and self.progress.updates == 2:
+            self.end_early()
+
+
+@pytest.mark.parametrize("n_workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_subclass_ends_a_run_as_finished(n_workers, run):
+    actual = run("trainer=FSDPTrainer", "trainer._target_=test_going_on.Impatient", f"n_workers={n_workers}")
+    assert actual.series("counters/updates") == [0, 1, 2, 2] and (actual.folder / "LATEST/policy.pt").exists()
+
+
+class Counting(torch.optim.Optimizer):
+    """Like many, it keeps plain numbers, with its weights and in its groups."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr, "scale": 1.0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["scale"] *= 0.9
+            for weight in group["params"]:
+                state = self.state[weight]
+                state["count"], state["sum"] = state.get("count", 0) + 1, state.get("sum", 0) + weight.grad
+                weight -= group["lr"] * group["scale"] * state["sum"] / state["count"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["optimizer=test_going_on.Counting"],
+        pytest.param(["optimizer=test_going_on.Counting", *TWO_ACCUMULATED], marks=pytest.mark.slow),
+        pytest.param(["optimizer=bitsandbytes.optim.AdamW8bit", "lr=1e-3"], marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_any_optimiser_class_trains_and_resumes(options, run, tmp_path):
+    options = [*options, "eval_every=7", "n_epochs=2"]
+    unbroken = run(*options)
+    assert unbroken.series("loss/train")[-1] < 0.69
+    assert_identical(run(*options, cut_back(unbroken, 14, tmp_path / "cut")), unbroken)
+
+
+@pytest.mark.parametrize("layout", [[], pytest.param(TWO_ACCUMULATED, marks=pytest.mark.slow)], ids=["one", "two"])
+def test_only_the_matching_weights_train(layout, run, tiny, tmp_path):
+    start, options = helpers.weights_in(tiny()), ["n_examples=7", "weight_decay=0.1"]
+    part, whole = run(*options, *layout, r"model.trainable='layers\.1\.|lm_head'").weights(), run(*options).weights()
+    for name, weight in part.items():  # after one update of SGD, a weight's change does not depend on the others'
+        expected = whole[name] if "layers.1." in name or "lm_head" in name else start[name]
+        assert torch.allclose(weight, expected, atol=1e-6) and not torch.equal(whole[name], start[name])
+    unbroken = run(*(options := [*ADAM, *layout, "model.trainable=mlp"]))
+    stored = (unbroken.folder / "LATEST/resume/.metadata").read_bytes()
+    assert b"mlp" in stored and b"self_attn" not in stored
+    assert_identical(run(*options, cut_back(unbroken, 8, tmp_path / "cut")), unbroken)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        (["model.trainable=nothing"], "matches no weight. They have names such as model.layers"),
+        (["model.trainable='('"], "not a regular expression"),
+        (["model.trainable=mlp", "adapter=lora"], "adapter.target_modules"),
+        (["optimizer=os.getcwd"], "unknown optimizer"),
+        (["early_stopping.metric=loss/train"], "needs held-out examples"),
+    ],
+    ids=str,
+)
+def test_what_cannot_work_is_refused_before_weights_load(options, message, run, no_weights):
+    no_weights()
+    with pytest.raises(UserError, match=message):
+        run(*options)
