@@ -13,22 +13,23 @@ The same command with the same local_run_dir resumes. resume_from=<a checkpoint>
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from leandpo.batching import is_online
 from leandpo.data.prepared import PreparedData
-from leandpo.migrate import data_of_child, data_of_run
+from leandpo.migrate import data_of_run
 from leandpo.runtime.checks import Checked, check_config, check_models, check_new_run, check_unedited, trainer_class
 from leandpo.runtime.folders import claim_folder, get_local_dir, locked, name_run
-from leandpo.runtime.going_on import inherit
+from leandpo.runtime.going_on import inherit, start_from
 from leandpo.runtime.job import Job, make_job
 from leandpo.runtime.launch import count_workers, launch
-from leandpo.runtime.settings import resolve
+from leandpo.runtime.settings import OF_DATA, differing, resolve
 from leandpo.runtime.sweep import Runs, telling_how
 from preference_datasets import prepare_data
 from utils import run_with_hydra
@@ -48,8 +49,9 @@ def prepare(config: DictConfig, cleanup: ExitStack) -> Job | None:
         if not saved:
             check_new_run(config, checked)
         todays = partial(tokenize, config, checked, cache_dir)
-        data = data_of_run(todays, config, saved, checked.tokenizer, checked.needs.data, cache_dir)
-        return make_job(config, checked, data_of_child(data, config, parent), cache_dir, saved, parent)
+        on_same_data = parent if parent and not differing(config, parent, OF_DATA) else None
+        data = data_of_run(todays, config, saved, on_same_data, checked.tokenizer, checked.needs.data, cache_dir)
+        return make_job(config, checked, data, cache_dir, saved, parent)
 
 
 def reward_function(config: DictConfig) -> tuple[ModuleType, str] | None:
@@ -73,10 +75,14 @@ def tokenize(config: DictConfig, checked: Checked, cache_dir: Path) -> PreparedD
 def dry_run(config: DictConfig) -> Any:
     from leandpo.runtime.dry_run import count_planned_workers, show_plan
 
+    parent = inherit(config, None, Path())
     checked, cache_dir = check_models(config, count_planned_workers(config)), get_local_dir(config.local_dirs)
     check_new_run(config, checked)
     run_dir = None if config.local_run_dir is None else name_run(config)
-    return show_plan(config, checked, tokenize(config, checked, cache_dir), run_dir, cache_dir)
+    data = tokenize(config, checked, cache_dir)
+    if parent:
+        OmegaConf.update(config, "run_info.start", asdict(start_from(config, parent, data)), force_add=True)
+    return show_plan(config, checked, data, run_dir, cache_dir)
 
 
 def work(job: Job) -> None:

@@ -1,6 +1,6 @@
 """The trainer, and the three ways to spread it over workers. A run meets the methods from top to bottom.
 
-FSDPTrainer and TensorParallelTrainer only change where the weights live. docs/change-the-loop.md shows what to
+FSDPTrainer and TensorParallelTrainer only change where the weights live. docs/extending.md shows what to
 override. An import inside a method is of a file that a fork can delete.
 """
 
@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
@@ -28,7 +28,16 @@ from transformers import PreTrainedModel
 
 from leandpo import devices, packing, reward_model
 from leandpo.architecture import recurrent_layers
-from leandpo.batching import Batches, MicroBatch, in_batches, is_online, n_tokens, split_batch, with_random_columns
+from leandpo.batching import (
+    Batches,
+    MicroBatch,
+    Start,
+    in_batches,
+    is_online,
+    n_tokens,
+    split_batch,
+    with_random_columns,
+)
 from leandpo.console import progress_of
 from leandpo.devices import to_device
 from leandpo.errors import UserError, did_you_mean
@@ -72,10 +81,9 @@ class BasicTrainer:
         self.job, self.config = job, job.config
         self.world = self.join_workers()
         self.progress: Progress = read_progress(job.checkpoint)
-        if job.is_new:  # with resume_from, it keeps only the counters
-            self.progress = Progress(
-                self.progress.updates, self.progress.examples, updates_on_batch=self.progress.updates_on_batch
-            )
+        if job.is_new:
+            self.progress = self.progress.for_new_run(Start.of(job.config).keeps_best)
+        self.eval_metrics = self.progress.eval_metrics
         self.loss = self.load_loss()
         self.batches = self.make_batches()
         if is_online(self.config) and not self.batches.samples_online:
@@ -102,10 +110,6 @@ class BasicTrainer:
     @property
     def needs(self) -> Needs:
         return Needs(self.loss)
-
-    @property
-    def eval_metrics(self) -> dict[str, float]:
-        return self.progress.eval_metrics
 
     @property
     def loss_parameters(self) -> list[nn.Parameter]:
@@ -239,8 +243,10 @@ class BasicTrainer:
                 must_stop = self.update(batch, caught) or len(caught) > 0
                 must_stop, progress.ends_early = map(bool, largest(must_stop, progress.ends_early))
                 bar.update(progress.examples - bar.n)
-                is_time = progress.examples % config.eval_every < len(batch) and not progress.updates_on_batch
-                progress.evaluation_due = is_time or n_left == 0 or progress.ends_early
+                progress.at_interval = (
+                    progress.examples % config.eval_every < len(batch) and not progress.updates_on_batch
+                )
+                progress.evaluation_due = progress.at_interval or n_left == 0 or progress.ends_early
                 if progress.evaluation_due or must_stop:
                     self.save()  # first, so that an evaluation that runs out of memory loses nothing
                 if must_stop:
@@ -431,23 +437,22 @@ class BasicTrainer:
                 means.add(metrics, micro_batch.is_filler)
                 scored.append((micro_batch, metrics))
             rows += by_example(scored)
-        self.progress.eval_metrics = {**means.read(), **self.batches.metrics}
+        self.eval_metrics = {**means.read(), **self.batches.metrics}
         self.check_finite(self.eval_metrics, "loss/eval")
         self.log.by_example(self.progress.examples, rows)
         self.log.metrics(self.eval_metrics | self.counters(), always_show=True)
         self.log_samples("policy_samples", self.policy)
 
     def evaluate_and_compare(self) -> None:
-        """For early_stopping. Only checkpoints compete, so the evaluation before the first update does not."""
+        """For early_stopping. Only checkpoints compete, and of a run that was made longer, not its first end."""
         self.evaluate()
-        metric, patience = self.config.early_stopping.metric, self.config.early_stopping.patience
-        if metric and metric not in self.eval_metrics:
-            raise UserError(
-                f"no evaluation gives early_stopping.metric={metric}.{did_you_mean(metric, self.eval_metrics)}"
-            )
-        is_best = metric and self.progress.evaluation_due and self.progress.count_evaluation(metric, patience)
-        if is_best and self.checkpoint_writer:
-            self.checkpoint_writer.keep_as_best(self.progress)
+        progress, metric, metrics = self.progress, self.config.early_stopping.metric, self.eval_metrics
+        if metric and metric not in metrics and "loss/eval" in metrics:  # without it, all online samples tied
+            raise UserError(f"no evaluation gives early_stopping.metric={metric}.{did_you_mean(metric, metrics)}")
+        if metric in metrics and (progress.at_interval or progress.updates == len(self.batches) > 0):
+            is_best = progress.count_evaluation(metric, float(metrics[metric]), self.config.early_stopping.patience)
+            if is_best and self.checkpoint_writer:
+                self.checkpoint_writer.keep_as_best(progress)
         self.progress.ends_early = largest(self.progress.ends_early)[0] > 0
 
     def eval_batches(self) -> list[list[Example]]:
@@ -490,6 +495,9 @@ class BasicTrainer:
         if not all(gather(all(local(weight).isfinite().all() for weight in self.weights.values()))):
             self.check_finite({"a weight": math.nan}, "a weight")
         self.progress.log_sizes = self.log.sizes()
+        self.progress.eval_metrics = {
+            name: float(each) for name, each in self.eval_metrics.items() if isinstance(each, SupportsFloat)
+        }
         with checkpoints.writing(folder) as unfinished:
             weights = self.gather_state_dict()
             if self.checkpoint_writer:

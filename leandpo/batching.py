@@ -28,6 +28,12 @@ class Start:
     updates: int = 0  # the counters, at its first new batch
     examples: int = 0
     position: int = 0  # the examples of its data that have been trained on
+    keeps_best: bool = False  # whether early stopping goes on too
+    parent: str | None = None  # a hash of that run's set-up
+
+    @classmethod
+    def of(cls, config: DictConfig) -> "Start":
+        return cls(**config.get("run_info", {}).get("start", {}))
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ class Schedule:
     def of(cls, config: DictConfig, epoch_size: int) -> "Schedule":
         limits = [config.n_examples, None if config.n_epochs is None else config.n_epochs * epoch_size]
         n_examples = min(limit for limit in limits if limit is not None)
-        start, repeats = Start(**config.get("run_info", {}).get("start", {})), config.online.updates_per_batch
+        start, repeats = Start.of(config), config.online.updates_per_batch
         return cls(epoch_size, n_examples, config.batch_size, config.seed, config.shuffle, repeats, start)
 
     @property

@@ -23,7 +23,7 @@ from torch.nn.attention import SDPBackend
 
 from leandpo.errors import UserError
 
-OTHER_BUILD = 'install a build of torch for it (docs/gpu.md), or set CUDA_VISIBLE_DEVICES="" to use the CPU'
+OTHER_BUILD = 'install a build of torch for it (docs/gpus.md), or set CUDA_VISIBLE_DEVICES="" to use the CPU'
 CHUNK_TOKENS = {"cpu": 256, "other": 1024}  # the LM head's logits at a time
 # cuDNN's attention, which recent GPUs prefer, makes a new plan for each length, and so for each sampled token.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -46,7 +46,7 @@ class Kind:
 CPU = Kind("CPU", "gloo")
 ACCELERATORS = {
     "cuda": Kind("GPU", "cpu:gloo,cuda:nccl"),
-    # From the documentation and source of TorchTPU 0.3: docs/tpu.md.
+    # From the documentation and source of TorchTPU 0.3: docs/gpus.md.
     "tpu": Kind(
         "TPU",
         "cpu:gloo,tpu:tpu_dist",

@@ -1,6 +1,6 @@
 """The seam between the trainer and a loss: what a loss is given, what it returns and what it may ask for.
 
-Shapes: B examples, T response tokens (padded), V vocabulary entries. docs/add-a-loss.md has worked examples.
+Shapes: B examples, T response tokens (padded), V vocabulary entries. examples/my_losses.py has worked examples.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -108,14 +108,17 @@ def data_of_run(
     todays: Callable[[], PreparedData],
     command: DictConfig,
     saved: Any,
+    parent: Any,  # of resume_from, if the command reads its data
     tokenizer: Tokenizer,
     kind: DataKind,
     cache: Path,
 ) -> PreparedData:
-    """`todays()`, unless a run of earlier rules is resumed or repeated, and that may give it other tokens or none."""
-    stored, folder = (
-        (saved, command.local_run_dir) if saved else (command, OmegaConf.select(command, "run_info.repeats"))
-    )
+    """`todays()`, unless a run of earlier rules goes on or is repeated, and that may give it other tokens or none."""
+    stored, folder = (command, OmegaConf.select(command, "run_info.repeats"))
+    if saved or parent:
+        stored, folder = (
+            (parent, Path(command.resume_from).expanduser().parent) if parent else (saved, command.local_run_dir)
+        )
     if folder is None or not has_earlier_rules(stored.run_info) or stored.datasets != command.datasets:
         return todays()
     fingerprint, cached = stored.run_info.fingerprints.data, None
@@ -127,17 +130,13 @@ def data_of_run(
     if cached := cached or _find_in_cache(fingerprint, cache):
         print(f"This run of an earlier release keeps its old tokens, whatever its files hold now: {cached.entry}")
         return cached
+    if parent:
+        return todays()
     raise CannotResume(
         f"the data has other tokens than when {folder} began, as its files or the rules for reading them have changed. "
         f"Its old tokens are not in {cache / 'tokens'}",
         has_other_data=True,
     )
-
-
-def data_of_child(data: PreparedData, command: DictConfig, parent: Any) -> PreparedData:
-    """An online run that goes on with its parent's prompts needs them in the same order."""
-    is_same = parent and command.online.n_samples and parent.run_info.fingerprints.data == data.fingerprint
-    return replace(data, rules=1) if is_same and has_earlier_rules(parent.run_info) else data
 
 
 def texts_of(data: PreparedData) -> Callable[..., str]:

@@ -32,6 +32,7 @@ from leandpo.data.prepared import PROMPTS, PreparedData, build_once
 from leandpo.data.prompts import (
     Prompt,
     TokenizedPrompt,
+    Unfinished,
     default_new_tokens,
     encode_prompts,
     in_order,
@@ -266,10 +267,14 @@ class OnlineBatches(Batches):
         assert self.reward
         job, own, failure = self.job, {}, None
         seconds = job.config.worker_timeout_secs / 2  # before the other workers give up
-        text_of = migrate.texts_of(job.data)
+
+        def text_of(question: TokenizedPrompt, tokens: list[int]) -> str:
+            text = migrate.texts_of(job.data)(job.tokenizer, question, tokens, self.stops)
+            return Unfinished.if_cut(text, tokens, self.stops)
+
         try:
             for index in range(dist.get_rank(), len(questions), dist.get_world_size()):
-                texts = [text_of(job.tokenizer, questions[index], s.tokens, self.stops) for s in samples[index]]
+                texts = [text_of(questions[index], each.tokens) for each in samples[index]]
                 with interrupting(seconds) if job.config.online.reward_function else nullcontext():
                     own[index] = self.reward.rewards([questions[index].prompt] * len(texts), texts)
         except UserError as error:

@@ -195,6 +195,10 @@ def _opening(tokenizer: Tokenizer) -> tuple[Ids, set[int]]:
 class Unfinished(str):
     """The text of a sample that ran out of room."""
 
+    @classmethod
+    def if_cut(cls, text: str, tokens: Ids, stops: Ids) -> str:
+        return text if tokens[-1] in stops else cls(text)
+
 
 def text_of(tokenizer: Tokenizer, question: TokenizedPrompt, tokens: Ids, stops: Ids) -> str:
     """A reply's own words, in whole characters."""
@@ -206,8 +210,8 @@ def text_of(tokenizer: Tokenizer, question: TokenizedPrompt, tokens: Ids, stops:
     text = plain_text_of(tokenizer, question, words, stops)
     if is_cut and text.endswith("\ufffd"):  # some decoders then lose the characters before it too
         shorter = (plain_text_of(tokenizer, question, words[: len(words) - n], stops) for n in range(4))
-        text = max((each.rstrip("\ufffd") for each in shorter), key=len)
-    return Unfinished(text) if is_cut else text
+        return max((each.rstrip("\ufffd") for each in shorter), key=len)
+    return text
 
 
 def plain_text_of(tokenizer: Tokenizer, question: TokenizedPrompt, tokens: Ids, stops: Ids) -> str:

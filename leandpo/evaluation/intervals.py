@@ -1,4 +1,4 @@
-"""Means with 95% confidence intervals, over prompts and over seeds. docs/report.md states the method."""
+"""Means with 95% confidence intervals, over prompts and over seeds. docs/evaluation.md states the method."""
 
 import functools
 import math

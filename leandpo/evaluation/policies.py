@@ -19,7 +19,7 @@ from leandpo import devices, provenance
 from leandpo.architecture import length_limit, max_positions
 from leandpo.batching import in_batches
 from leandpo.chat_template import stop_token_ids
-from leandpo.data.prompts import TokenizedPrompt, text_of
+from leandpo.data.prompts import TokenizedPrompt, Unfinished, text_of
 from leandpo.data.tokenization import Encoder, Tokenizer, load_tokenizer
 from leandpo.errors import UserError, refuse_if, require
 from leandpo.evaluation.rewards import Reward
@@ -94,8 +94,13 @@ class Policy:
             _generate, seed=seed, temperature=temperature, max_tokens=options.sampling_tokens or SAMPLING_TOKENS
         )
         drawn = memo.get("Sampling", causes, items, generate, options.batch_size, {"policy": self})
+
+        def as_sample(question: TokenizedPrompt, ids: list[int]) -> Sample:
+            text = Unfinished.if_cut(text_of(self.tokenizer, question, ids, stops), ids, stops)
+            return Sample(question, ids, text, ids[-1] in stops)
+
         return [
-            [Sample(question, ids, text_of(self.tokenizer, question, ids, stops), ids[-1] in stops) for ids in own]
+            [as_sample(question, ids) for ids in own]
             for question, own in zip(questions, in_batches(drawn, len(draws)), strict=True)
         ]
 

@@ -8,6 +8,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
+from leandpo.batching import Start
 from leandpo.checksums import stable_hash
 from leandpo.data.messages import transcript
 from leandpo.errors import UserError, printable
@@ -228,7 +229,7 @@ def same_setups(runs: list[Run], ignore_code: bool) -> list[tuple[Settings, list
         settings = settings_of(run.as_typed) if run.as_typed else {"loss.name": run.config.loss.name}
         settings.pop("seed", None)
         setup = sorted(without_places(settings).items()), sorted(run.config.run_info.fingerprints.items())
-        by_setup.setdefault(repr(setup), (settings, []))[1].append(run)
+        by_setup.setdefault(repr([setup, Start.of(run.config)]), (settings, []))[1].append(run)
     codes = {run: code_of(run) for run in runs if not ignore_code}
     for loss in {run.config.loss.get("_target_") for run in codes}:
         if len({code for run, code in codes.items() if code and run.config.loss.get("_target_") == loss}) > 1:

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ class Progress:
     log_sizes: dict[str, int] = field(default_factory=dict)  # in bytes; a resumed run cuts its logs back to them
     updates_on_batch: int = 0  # so far, on a batch that gets more
     eval_metrics: dict[str, float] = field(default_factory=dict)  # of the last evaluation
+    at_interval: bool = False  # whether eval_every asks for an evaluation here, and not only the run's end
     best: float | None = None  # of early_stopping.metric
     evaluations_since_best: int = 0
     ends_early: bool = False
@@ -35,13 +36,18 @@ class Progress:
         self.examples += 0 if self.updates_on_batch else n_examples
         self.updates_on_batch = (self.updates_on_batch + 1) % updates_per_batch
 
-    def count_evaluation(self, metric: str, patience: int) -> bool:
+    def count_evaluation(self, metric: str, value: float, patience: int) -> bool:
         """Returns whether it is the best so far."""
-        value, sign = self.eval_metrics[metric], -1 if "loss" in metric else 1
+        sign = -1 if "loss" in metric else 1
         is_best = self.best is None or sign * value > sign * self.best
         self.best, self.evaluations_since_best = (value, 0) if is_best else (self.best, self.evaluations_since_best + 1)
         self.ends_early |= self.evaluations_since_best >= patience
         return is_best
+
+    def for_new_run(self, keeps_best: bool) -> "Progress":
+        """What resume_from keeps."""
+        counters = Progress(self.updates, self.examples, updates_on_batch=self.updates_on_batch)
+        return replace(self, log_sizes={}) if keeps_best else counters
 
     @property
     def folder_name(self) -> str:

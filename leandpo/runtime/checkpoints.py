@@ -112,9 +112,9 @@ class Writer:
 
     def keep_as_best(self, progress: Progress) -> None:
         """Should this be cut off, the resumed run evaluates that checkpoint again."""
-        best = self.job.run_dir / BEST
+        best, own = self.job.run_dir / BEST, self.job.run_dir / progress.folder_name
         with atomically(best, best.with_name(f"{UNFINISHED}-{BEST}")) as unfinished:
-            shutil.copytree(self.job.run_dir / progress.folder_name, unfinished)
+            shutil.copytree(own if own.exists() else str(self.job.checkpoint), unfinished)
             if best.exists():
                 shutil.rmtree(best.rename(best.with_name(UNFINISHED)))
 

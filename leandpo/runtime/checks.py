@@ -157,6 +157,8 @@ def check_new_run(config: DictConfig, checked: Checked) -> None:
     if config.model.policy_dtype == "bfloat16" and not has_adapter(config):
         advice = "For mixed precision, set model.fsdp_policy_mp=bfloat16 in place of model.policy_dtype=bfloat16"
         raise UserError(f"bfloat16 weights would round most updates away. {advice}")
+    if config.early_stopping.metric == "loss/eval" and build_loss(config.loss).is_policy_gradient:
+        raise UserError("a policy gradient's loss says nothing of the model: set early_stopping.metric=reward/eval")
     if checked.needs.own_samples and not is_online(config):
         wanted = "online.n_samples and a reward" if checked.needs.reward else "online.n_samples=1"
         raise UserError(f"loss={config.loss.name} needs the policy's own samples: set {wanted}")

@@ -337,7 +337,7 @@ class Planner:
         size = bytes_to_write(config, memory.n_trained, n_saves, config.keep_checkpoints, n_frozen=n_frozen)
         would_fit = self.would_fit()
         return Plan(
-            updates=self.schedule.n_updates,
+            updates=self.schedule.n_updates - self.schedule.start.updates,
             tokens=self.n_tokens,
             peak_memory_gb=sum(parts.values()) / 1e9,
             fits=would_fit == [],
@@ -357,7 +357,7 @@ class Planner:
             sent = config.gradient_accumulation_steps * (2 * memory.size * self.shape.weights + 4 * memory.n_trained)
         share = (1 - memory.tp_size / self.n_workers) / memory.tp_size
         computing = self.flops(memory) / (UTILISATION * rate * 1e12 * self.n_workers)
-        return max(computing, self.schedule.n_updates * share * sent / (link * 1e9))
+        return max(computing, len(self.schedule) * self.schedule.updates_per_batch * share * sent / (link * 1e9))
 
     def flops(self, memory: Memory) -> float:
         """Of the updates, and of one pass of the reference and of each frozen model."""
@@ -367,7 +367,8 @@ class Planner:
         passes = 3 if memory.is_full else 2  # frozen weights need no gradient
         passes += 1 if self.config.activation_checkpointing else 0
         passes *= self.schedule.updates_per_batch
-        return self.schedule.n_examples * forward * (passes + memory.other_weights / self.shape.weights)
+        n_examples = self.schedule.n_examples - self.schedule.start.position
+        return n_examples * forward * (passes + memory.other_weights / self.shape.weights)
 
     def memory_with(self, overrides: list[str]) -> Memory:
         config = copy.deepcopy(self.config)

@@ -18,7 +18,7 @@ from leandpo import checksums, console, provenance
 from leandpo.batching import Schedule, Start, is_online
 from leandpo.data.prepared import PROMPTS, PreparedData
 from leandpo.data.prompts import HELD_OUT, TRAINED
-from leandpo.errors import CannotResume, UserError
+from leandpo.errors import CannotResume, UserError, refuse_if
 from leandpo.files import atomically
 from leandpo.model.checkpoint_info import BESIDE_THE_MODEL, FINAL, check_whole, newest_checkpoint, read_progress
 from leandpo.model.weights import Source, check_base
@@ -80,12 +80,15 @@ def make_job(
     if is_finished:
         print(f"The run in {run_dir} has already finished.")
         return None
-    start = start_from(config, parent, data, sources) if parent else Schedule.of(saved or config, 1).start
+    for kind in {"start weights", "reference"} & sources.keys() & set(parent.run_info.fingerprints if parent else ()):
+        problem = f"the run of {config.resume_from} had other weights as its {kind}: name what it began with"
+        refuse_if(not sources[kind].has_fingerprint(parent.run_info.fingerprints[kind]), problem)
+    start = start_from(config, parent, data) if parent else Start.of(saved or config)
     schedule = replace(Schedule.of(config, len(data.train)), start=start)
     check_room(config, checked.skeletons[policy], checked.trains_new_tokens, schedule, run_dir)
     if is_longer and checkpoint:
         examples = read_progress(checkpoint := lengthen(config, saved, schedule, checkpoint)).examples
-    _record(config, saved, data, sources, checked, examples, start)
+    _record(config, parent or saved, data, checked, examples, start)
     checkpoint = checkpoint or parent_checkpoint(config)
 
     print(f"Run folder: {run_dir}")
@@ -119,8 +122,6 @@ def _sources_of(config: DictConfig, checked: Checked) -> dict[str, Source]:
     sources |= {FROZEN + name: source for name, source in checked.frozen.items()}
     if is_online(config) and (name := config.online.reward_model) is not None:
         sources["reward model"] = Source(str(name), trust_remote_code=config.model.trust_remote_code)
-    if (parent := parent_checkpoint(config)) and parent.exists():  # it may be deleted once the run has a checkpoint
-        sources["parent"] = Source(str(parent))
     return sources
 
 
@@ -179,18 +180,13 @@ def _check_repeat(info: Any, data: PreparedData, sources: dict[str, Source], cod
         print(f"WARNING: {run} ran with {', '.join(other)}. Its starts.jsonl lists every package.")
 
 
-def _record(
-    config: DictConfig,
-    saved: Any,
-    data: PreparedData,
-    sources: dict[str, Source],
-    checked: Checked,
-    examples: int,
-    start: Start,
-) -> None:
-    run_dir, code = Path(config.local_run_dir), checked.code
+def _record(config: DictConfig, saved: Any, data: PreparedData, checked: Checked, examples: int, start: Start) -> None:
+    """`saved` is the config of the run that it resumes or goes on from."""
+    run_dir, code, sources = Path(config.local_run_dir), checked.code, _sources_of(config, checked)
     revisions = {source.base: revision for source in sources.values() if (revision := source.revision())}
-    info: Any = OmegaConf.to_container(saved.run_info) if saved else {"id": uuid.uuid4().hex}
+    info: Any = OmegaConf.to_container(saved.run_info) if saved else {}
+    if not saved or (config.resume_from and not examples):
+        info["id"] = uuid.uuid4().hex
     if not examples:  # it starts from nothing
         info["git_commit"] = provenance.git("describe", "--always", "--dirty", "--abbrev=40", "--exclude=*").strip()
         info["versions"] = {name: each for name, each in provenance.installed_packages().items() if name in LIBRARIES}

@@ -63,7 +63,7 @@ def count_workers(config: DictConfig) -> int:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
         raise UserError("RANK and WORLD_SIZE are set, but not LOCAL_RANK: start train.py with torchrun on each machine")
     if (kind := devices.kind_here()).needs_torchrun and config.n_workers != 1:
-        raise UserError(f"on a {kind.name}, torchrun has to start the workers (docs/tpu.md): or set n_workers=1")
+        raise UserError(f"on a {kind.name}, torchrun has to start the workers (docs/gpus.md): or set n_workers=1")
     if (n_gpus := devices.count_gpus()) and (config.n_workers or 0) > n_gpus:
         raise UserError(f"n_workers={config.n_workers}, but this machine shows {n_gpus} GPUs")
     return config.n_workers or n_gpus or 1

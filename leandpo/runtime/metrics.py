@@ -108,12 +108,14 @@ class Table:
         """The record's row, under the header if that is due."""
         split = "eval" if any(name.endswith("/eval") for name in record) else "train"
         values = {name.replace(f"/{split}", "/{}").replace(f"_{split}/", "_{}/"): record[name] for name in record}
+        values = {name: value for name, value in values.items() if isinstance(value, int | float)}
         self.seen |= values.keys()
         # Online, the samples say more than the pairs that were picked from them, and sampling decides the speed.
         of_loss, of_speed = (OF_SAMPLES, {}) if "finished/{}" in self.seen else (OF_PAIRS, OF_SPEED)
         columns = {"loss/{}": ("loss", 7, ".4f")} | {name: of_loss[name] for name in of_loss if name in self.seen}
         columns |= OF_STEP | of_speed | {"peak_memory_gb": ("mem GB", 6, ".1f")}
-        for name in sorted(name for name in self.seen if not STANDARD.fullmatch(name)):
+        for name in sorted(name for name in self.seen - columns.keys() if not STANDARD.fullmatch(name)):
+            columns.pop("lr", None)  # to make room
             title = name.replace("/{}", "").replace("_{}", "")
             columns.setdefault(name, (title, max(7, len(title)), ".3f"))
         header = " ".join([f"{'update':>11}", *(title.rjust(width) for title, width, _ in columns.values())])

@@ -39,6 +39,8 @@ FREE = """
     dry_run check_precision allow_other_base n_preview_examples
 """.split()  # noqa: SIM905
 LENGTHS = ("n_epochs", "n_examples")  # which it may raise, if that leaves the learning rates so far as they were
+OF_DATA = ["datasets", "sources", "max_length", "max_prompt_length", "max_responses", "score_turns", "n_eval_examples"]
+OF_DATA += ["loss.name"]  # they decide which examples a run has
 BUILT_IN_TRAINER = re.compile(r"(leandpo\.app\.)?trainers\.(Basic|FSDP|TensorParallel)Trainer")  # all give the same
 # Keys that say where to look. What is found there is known by its fingerprint.
 PLACES = re.compile(
@@ -177,12 +179,16 @@ def check_same_numbers(saved: DictConfig, config: DictConfig) -> None:
     ]
     if changes:
         problem = f"{config.local_run_dir} holds a run with other settings: {', '.join(changes)}"
-        raise CannotResume(f"{problem}. Choose a new local_run_dir", has_other_data=saved.datasets != config.datasets)
+        raise CannotResume(f"{problem}. Choose a new local_run_dir")
+
+
+def differing(config: DictConfig, other: DictConfig, keys: list[str]) -> list[str]:
+    return [key for key in keys if OmegaConf.select(config, key) != OmegaConf.select(other, key)]
 
 
 def keep_warmup(config: DictConfig, saved: DictConfig) -> None:
     """A run that was made longer keeps the warm-up of its first length, which its command does not say."""
-    if config.warmup_steps == saved.run_info.get("typed_warmup_steps", saved.warmup_steps):
+    if saved.run_info.get("has_fixed_warmup") and (config.warmup_steps is None or 0 < config.warmup_steps < 1):
         config.warmup_steps = saved.warmup_steps
 
 

@@ -53,18 +53,17 @@ class State:
         of_loss = {f"loss_optimizer.{name}": weight for name, weight in self.loss.named_parameters()}
         return {f"optimizer.{name}": weight for name, weight in self.weights.items()} | of_loss
 
-    def _optimizer_state(self) -> dict[str, dict[str, Any]]:
-        """Some optimisers keep running values in their groups too."""
-        of_groups = {f"group.{index}": group for index, group in enumerate(self.optimizer.param_groups)}
-        return {name: self.optimizer.state.get(weight, {}) for name, weight in self._stepped().items()} | of_groups
-
     def _tensors(self, exported: Collection[str]) -> dict[str, Any]:
         tensors = {f"loss.{name}": value for name, value in self.loss.state_dict().items()}
         tensors |= {f"model.{name}": weight.detach() for name, weight in self.weights.items() if name not in exported}
         for prefix, own in self._optimizer_state().items():
-            keys = [key for key in own if key not in SETTINGS and own[key] is not self.optimizer.defaults.get(key)]
-            tensors |= {f"{prefix}.{key}": own[key] for key in keys}
+            tensors |= {f"{prefix}.{key}": own[key] for key in own if key not in SETTINGS}
         return tensors | {f"reference.{name}": weight.detach() for name, weight in self.reference.items()}
+
+    def _optimizer_state(self) -> dict[str, dict[str, Any]]:
+        """Some optimisers keep running values in their groups too."""
+        of_groups = {f"group.{index}": group for index, group in enumerate(self.optimizer.param_groups)}
+        return {name: self.optimizer.state.get(weight, {}) for name, weight in self._stepped().items()} | of_groups
 
     def save(self, folder: Path, exported: dict[str, Tensor]) -> None:
         """`exported` is what the first worker has put in the folder's model. Loading may cast or change some of it."""
@@ -75,7 +74,10 @@ class State:
         alike = [name for name in read.keys() & exported.keys() if _is_like(read[name], exported[name])]
         exact = gather([name for name in alike if read[name].equal(exported[name])])[0]
         writer = dcp.FileSystemWriter(folder / "resume", per_thread_copy_ahead=0)  # or a GPU's whole state stays pinned
-        dcp.save(self._tensors(set(exact)), storage_writer=writer)
+        state, defaults = self._tensors(set(exact)), self.optimizer.defaults
+        for key in [key for key in state if key.startswith("group.") and state[key] is defaults.get(key.split(".")[2])]:
+            del state[key]  # a setting, which the next run may change
+        dcp.save(state, storage_writer=writer)
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
@@ -93,7 +95,7 @@ class State:
             exported = [name for name in self.weights if f"model.{name}" not in stored]
             state = self._tensors(set(exported))
             for key in [key for key in state if key.startswith(("loss.", "group.")) and key not in stored]:
-                del state[key]  # which is new since the run that this one goes on from
+                del state[key]  # a setting, or new since the run that this one goes on from
             dcp.load(state, storage_reader=reader, planner=_SafePlanner())
         except (OSError, EOFError, pickle.UnpicklingError, dcp.CheckpointException) as error:
             raise UserError(f"cannot resume from {folder}: {cause_of(error)}") from None

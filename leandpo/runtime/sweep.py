@@ -20,12 +20,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from leandpo.errors import CONTROL, CannotResume, UserError
-from leandpo.model.checkpoint_info import FINAL, newest_checkpoint
-from leandpo.runtime.folders import default_name, file_name, get_local_dir, read_config
-from leandpo.runtime.going_on import one_more_epoch
+from leandpo.runtime.folders import default_name, file_name, get_local_dir
+from leandpo.runtime.going_on import way_on
 from leandpo.runtime.launch import STOPPED, describe, run_processes, under_torchrun
 from leandpo.runtime.metrics import METRICS
-from leandpo.runtime.settings import LENGTHS, escaped, resolve
+from leandpo.runtime.settings import escaped, resolve
 
 
 class Runs:
@@ -103,21 +102,16 @@ def telling_how(config: DictConfig, run_dir: Path) -> Iterator[None]:
     try:
         yield
     except CannotResume as refusal:
-        overrides, checkpoint = refusal.overrides, newest_checkpoint(run_dir)
-        if checkpoint == run_dir / FINAL and not refusal.has_other_data:
-            ended = read_config(run_dir)
-            overrides = one_more_epoch(config) if all(config[key] == ended[key] for key in LENGTHS) else {}
-        overrides |= {"resume_from": checkpoint} if checkpoint else {}
+        overrides = way_on(config, run_dir, refusal)
         if (run_dir / "config.yaml").exists():
             free = (Path(f"{run_dir}-{number}") for number in itertools.count(2))
             overrides |= {"local_run_dir": next(folder for folder in free if not folder.exists())}
         words = [as_override(key, value) for key, value in overrides.items()]
-        source = checkpoint or config.resume_from or "the start"
-        raise UserError(f"{refusal}. To go on from {source}: {command_for(words, one_run=True)}") from None
+        raise UserError(f"{refusal}. To go on: {command_for(words, one_run=True)}") from None
 
 
 def as_override(key: str, value: Any) -> str:
-    if isinstance(value, str | Path):
+    if isinstance(value, str | Path) and not re.fullmatch(r"/[\w/.-]*", str(value), re.ASCII):
         return f"{key}={QuotedString(escaped(str(value)), Quote.single).with_quotes()}"
     return f"{key}={'null' if value is None else value}"
 

@@ -232,6 +232,7 @@ def test_a_loss_reads_a_teachers_distribution_beside_the_references_offline_too(
         (["online.n_samples=1"], "must be 2 or more"),
         (["online.reward_function=null"], "needs online.reward_function"),
         (["loss=distill"], r"add \+model.frozen.teacher"),
+        (["n_eval_examples=2", "early_stopping.metric=loss/eval"], "set early_stopping.metric=reward/eval"),
         (["loss.divide_by=tokens"], "must be one of batch_tokens"),
         (["online.n_samples=null", "online.reward_function=null", "online.updates_per_batch=2"], "needs online.n_samp"),
     ],

@@ -160,8 +160,9 @@ def test_any_layout_draws_the_plain_samples_and_makes_the_plain_updates(loss, la
 
 @pytest.mark.parametrize("name", ["bloom", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
 def test_a_model_that_samples_by_its_own_generate_trains_online(name, online, rows, run, tiny):
-    actual = run(*online, "loss=rloo", f"loss.beta={BETA}", f"model.name_or_path={tiny(name)}", *LAYOUTS["sharded"])
-    assert_is_plain_training(actual, tiny(name), rows["train"], "rloo")
+    start = tiny(name, initializer_range=0.05)  # with larger weights, a hybrid's run amplifies the last bit
+    actual = run(*online, "loss=rloo", f"loss.beta={BETA}", f"model.name_or_path={start}", *LAYOUTS["sharded"])
+    assert_is_plain_training(actual, start, rows["train"], "rloo")
 
 
 @pytest.mark.parametrize("architecture", ["gptj", "gemma2", "bloom"])  # a head with a bias, a soft cap, padded rows

@@ -10,6 +10,7 @@ import pytest
 import torch
 from plain_training import TWO_ACCUMULATED
 from resuming import assert_identical, cut_back
+from stored_runs import table_of
 
 import trainers
 from leandpo.errors import UserError
@@ -103,43 +104,53 @@ def test_a_child_goes_on_at_the_same_place_or_on_other_data_from_their_start(run
 
 
 @pytest.mark.parametrize(
-    "is_finished, change",
+    "is_finished, change, updates",
     [
-        (True, ["lr=1e-3"]),
-        (False, ["lr=1e-3"]),
-        (True, ["n_epochs=2", "lr_schedule=linear"]),
-        (True, ["max_length=20"]),
-        (False, ["optimizer=Adam", "seed=1"]),
-        (False, ["adapter=lora"]),
-        (True, []),  # but the data's file
+        (True, ["lr=1e-3"], [4, 5, 6]),
+        (False, ["lr=1e-3"], [2, 3]),
+        (True, ["n_epochs=2", "lr_schedule=linear"], [4, 5, 6]),
+        (True, ["max_length=20"], [4, 5, 6]),
+        (True, [], [4, 5, 6]),  # but the data's file
+        (False, ["optimizer=Adam"], [1, 2, 3]),  # from its weights alone
+        (False, ["adapter=lora", "adapter.r=2"], [1, 2, 3]),
     ],
     ids=str,
 )
-def test_a_refusal_to_resume_prints_a_command_that_goes_on(is_finished, change, run, arguments, monkeypatch, tmp_path):
-    options = [
-        *ADAM,
-        f"datasets=[{helpers.write_pairs(tmp_path, 10, 2)}]".replace(str(tmp_path), f"{tmp_path}/train.jsonl"),
-        "n_eval_examples=0",
-    ]
+def test_a_refusal_prints_a_command_that_goes_on(is_finished, change, updates, run, arguments, monkeypatch, tmp_path):
+    options = [*ADAM, f"datasets=[{helpers.write_pairs(tmp_path, 10, 2) / 'train.jsonl'}]", "n_eval_examples=0"]
     first = run(*options)
     folder = f"local_run_dir={first.folder}" if is_finished else cut_back(first, 4, tmp_path / "cut")
     helpers.write_pairs(tmp_path, 10 if change else 11, 2)
-    words, n_refusals = arguments(*options, *change, folder), 0
-    while True:
-        monkeypatch.setattr(sys, "argv", ["train.py", *words])
-        try:
-            child = helpers.run(words)
-            break
-        except UserError as refusal:
-            words, n_refusals = (
-                shlex.split(str(refusal).partition("To go on from ")[2].partition(": ")[2])[2:],
-                n_refusals + 1,
-            )
-            assert words and n_refusals <= (
-                3 if len(change) == 2 and not is_finished else 2 if "adapter=lora" in change else 1
-            )
-    assert n_refusals and child.folder.name.endswith("-2")
-    assert child.series("counters/updates")[0] == (4 if is_finished else 2)
+    monkeypatch.setattr(sys, "argv", ["train.py", *arguments(*options, *change, folder)])
+    with pytest.raises(UserError) as refusal:
+        helpers.run(sys.argv[1:])
+    child = helpers.run(shlex.split(str(refusal.value).partition("To go on: ")[2])[2:])
+    assert child.folder.name.endswith("-2") and child.series("counters/updates") == updates
+    assert child.series("rewards_train/margins")[0] != 0  # its reference is still the first
+
+
+def test_a_child_of_a_longer_run_keeps_the_warm_up_and_outlives_a_change_of_its_parent(run, tmp_path):
+    options = [*ADAM, "warmup_steps=0.5"]
+    parent = run(*options).folder
+    run(*options, "n_epochs=2", f"local_run_dir={parent}")
+    of_child = [*options, "n_epochs=6", f"resume_from={parent / 'LATEST'}"]
+    assert set((child := run(*of_child)).series("lr")) == {2e-3}
+    run(*options, "n_epochs=3", f"local_run_dir={parent}")
+    assert_identical(run(*of_child, cut_back(child, 45, tmp_path / "cut")), child)
+
+
+def test_the_report_averages_the_children_of_seeds(run, tmp_path):
+    def child(seed, lr):
+        parent = run(f"seed={seed}", f"lr={lr}").folder
+        return run(f"seed={seed}", "n_epochs=2", f"resume_from={parent / 'LATEST'}").folder
+
+    rows = table_of([child(0, 0.01), child(1, 0.01), child(2, 0.03)], tmp_path / "report")
+    assert sorted(row["Seeds"] for row in rows) == ["1", "2"]
+
+
+def test_a_dry_run_plans_what_is_left(run, arguments):
+    options = [*ADAM, "n_epochs=2", f"resume_from={run(*ADAM).folder / 'step-8'}", "model.name_or_path=null"]
+    assert helpers.train.dry_run(helpers.compose(arguments(*options, "dry_run=h100"))).updates == 6
 
 
 def test_a_child_needs_a_checkpoint_and_a_reference_that_is_meant(run, no_weights):
@@ -149,6 +160,8 @@ def test_a_child_needs_a_checkpoint_and_a_reference_that_is_meant(run, no_weight
         run(f"resume_from={parent.folder}")
     with pytest.raises(UserError, match="had no reference"):
         run(f"resume_from={parent.folder / 'LATEST'}", "n_epochs=2")
+    with pytest.raises(UserError, match="another n_eval_examples, the epoch under way would repeat"):
+        run("loss=sft", f"resume_from={parent.folder / 'LATEST'}", "n_eval_examples=2")
     with pytest.raises(UserError, match="began with resume_from=null"):
         run("loss=sft", f"resume_from={parent.folder / 'LATEST'}", f"local_run_dir={parent.folder}")
 
@@ -159,7 +172,10 @@ class Scripted(trainers.BasicTrainer):
     def evaluate(self):
         super().evaluate()
         self.eval_metrics["own_loss/eval"] = [0, 5, 3, 4, 2, 2, 6, 1, 1][self.progress.updates]
-        self.eval_metrics["own/eval"] = -self.eval_metrics["own_loss/eval"]
+        self.eval_metrics = self.eval_metrics | {"own/eval": -torch.tensor(self.eval_metrics["own_loss/eval"])}
+
+    def observe_update(self, batch, metrics):
+        metrics["phase"] = "no number"
 
 
 @pytest.mark.parametrize("metric", ["own_loss/eval", "own/eval"])
@@ -171,8 +187,18 @@ def test_early_stopping_ends_as_finished_and_keeps_the_best(metric, run, tmp_pat
     assert helpers.relative_error(pruned.weights("BEST"), whole.weights("step-15")) == 0
     assert list(find_runs(pruned.folder / "BEST")[0].checkpoints) == [15]
     assert_identical(run(*options, cut_back(whole, 19, tmp_path / "cut")), whole)
+    for child in (run(*options, f"resume_from={whole.folder / name}") for name in ("step-12", "step-15")):
+        assert child.series("counters/updates")[-1] == 6
+        assert helpers.relative_error(child.weights("BEST"), whole.weights("BEST")) == 0
     run(*options, f"local_run_dir={whole.folder}")
     assert "has already finished" in capsys.readouterr().out
+
+
+def test_the_first_end_of_a_longer_run_costs_no_patience(run):
+    options = [*ADAM, "eval_every=8", "trainer._target_=test_going_on.Scripted", "early_stopping.metric=own/eval"]
+    options += ["early_stopping.patience=1", "n_epochs=2"]
+    longer = run(*options, f"local_run_dir={run(*options, 'n_examples=12').folder}")
+    assert_ends_alike(longer, run(*options))
 
 
 def test_a_metric_that_no_evaluation_gives_is_refused(run):
@@ -201,7 +227,8 @@ class Counting(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         for group in self.param_groups:
-            group["scale"] *= 0.9
+            if any(weight.grad.norm() > 0 for weight in group["params"]):
+                group["scale"] *= 0.9
             for weight in group["params"]:
                 state = self.state[weight]
                 state["count"], state["sum"] = state.get("count", 0) + 1, state.get("sum", 0) + weight.grad
