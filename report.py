@@ -4,7 +4,7 @@
     python report.py runs/sweep --baseline 'dpo beta=0.1' --rename start SFT
 
 Runs that differ only in their seed are averaged, and every ± is a 95% confidence interval. Rewards, KLs and win rates
-need eval.py's results. docs/report.md has the method.
+need eval.py's results. docs/evaluation.md has the method.
 """
 
 import shutil

@@ -2,6 +2,15 @@
 
 The rivals take turns on the same batches of 8 pairs for several rounds. A figure is the median over rounds, with the
 least and the most in brackets. The run fails if any rival's losses differ from ours.
+
+These optimisations are left out of leandpo on purpose:
+- Sharing the tokens that both responses begin with: HH has almost none.
+- Blocked attention, a fused rotary embedding, flushing denormals, prefetching, and leaving the prompt out of the last
+  block: each is worth about 1% or less.
+- oneDNN's linear layers: faster on some CPUs and slower on others, and only private operators reach them.
+- Larger batches in the reference pass: they round otherwise, so the first loss would not be exactly ln 2.
+- Synchronising FSDP's gradients only once per update: each worker would hold them whole.
+- Saving in the background: it needs a host copy of the state, and makes atomic checkpoints harder.
 """
 
 import argparse

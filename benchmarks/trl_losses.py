@@ -1,7 +1,7 @@
 """Compare each loss with TRL's, in value and in gradient: python -m benchmarks.trl_losses
 
 Both sides get the same tiny Llamas and the same tokens, and ours goes through the packed forward pass. Nothing is
-downloaded. docs/losses.md lists where TRL defines a term otherwise, and how that term is compared here.
+downloaded. docs/losses.md lists where TRL defines a term otherwise.
 """
 
 import random

@@ -13,8 +13,23 @@ defaults:
 # ---- Data (docs/data.md)
 # Names (hh, shp, se, demo, ...), files, folders or hub ids. Several are mixed.
 datasets: [hh]
-# How to read each named dataset; docs/data.md lists the options.
-# Add yours: datasets=[mine] '+sources.mine={path: my.csv, columns: {prompt: query}}'
+# How to read each named dataset. Add yours: datasets=[mine] '+sources.mine={path: my.csv, columns: {prompt: query}}'
+#   path               a file, a folder or a hub id
+#   loader             in its place, module.function: a loader as in the DPO paper's code
+#   config, revision   of a hub dataset
+#   data_dir           a subfolder
+#   split              the training split: train
+#   test_split         auto: the first of test, validation, valid, val, dev and eval. null: hold prompts out
+#   holdout            the share of prompts that is held out where there is no test split: 0.05
+#   columns            {our name: the file's}. null drops a column, and a list joins several: {responses: [a, b, c]}.
+#                      A dot reaches into a field, and a minus marks a rank, where lower is better:
+#                      {responses: answers.answer, scores: -answers.rank} or {response_0: summaries.0.text}
+#   header             the column names of a CSV file that has none
+#   chat               true: plain text goes through the chat template. false: it stays as it is. null: only bare
+#                      questions do, which is when over a quarter of the prompts run straight into their responses
+#   keep_prompt_start  true: a prompt that is cut loses its end, but for its closing header
+#   best_first         true: `responses` has no scores, and runs from best to worst
+#   max_skipped        the share of a split's rows that may be unusable: 0.1. Ties do not count
 sources:
   hh: {path: Anthropic/hh-rlhf}
   shp: {path: stanfordnlp/SHP, keep_prompt_start: true}
@@ -87,7 +102,7 @@ online:
   reward_input: null
   reward_dtype: float32
 
-# ---- Speed and memory (docs/gpu.md)
+# ---- Speed and memory (docs/gpus.md)
 # Processes on this machine. null: one per GPU, or 1 without a GPU. Under torchrun the launcher decides.
 n_workers: null
 # The most tokens in a micro-batch, in training, evaluation and the reference pass. Batches are split further to keep
@@ -100,11 +115,11 @@ sampling_tokens: 16384
 dry_run: false
 # Before a run in bfloat16, compare one small batch's gradient with float32's, and refuse the run if they differ.
 check_precision: true
-# Recompute each block's activations in the backward pass: slower (docs/benchmarks.md), in far less memory.
+# Recompute each block's activations in the backward pass: slower, in far less memory.
 activation_checkpointing: false
-# With that, keep each block's input in host memory until the backward pass (docs/long-rows.md).
+# With that, keep each block's input in host memory until the backward pass (docs/gpus.md).
 activation_offload: false
-# Pad each packed row to one of a few lengths, for a compiler (docs/tpu.md). null: where the device needs it.
+# Pad each packed row to one of a few lengths, for a compiler (docs/gpus.md). null: where the device needs it.
 fixed_shapes: null
 # Compile each block with torch.compile: once, or once for each fixed shape. It needs a C++ compiler, and a minute or so.
 compile: false

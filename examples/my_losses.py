@@ -1,4 +1,4 @@
-"""Three losses written as a user would write them, outside the package. docs/add-a-loss.md explains each.
+"""Three losses written as a user would write them, outside the package. See docs/extending.md.
 
 PYTHONPATH=examples python train.py --config-dir examples loss=dpop ...
 """

@@ -1,4 +1,4 @@
-"""Four changes to the loop, written as a user would, outside the package. docs/change-the-loop.md explains each.
+"""Four changes to the loop, written as a user would, outside the package. See docs/extending.md.
 
 PYTHONPATH=examples python train.py trainer=FSDPTrainer trainer._target_=my_trainers.CurriculumTrainer ...
 """

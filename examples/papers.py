@@ -1,8 +1,10 @@
-"""Six published methods, each written as a user would write it. docs/papers.md says what each was checked against.
+"""Six published methods, each written as a user would write it.
 
 PYTHONPATH=examples python train.py --config-dir examples loss=sampo ...
 
 L(z) is −log σ(z), y+ is the chosen response and y− the rejected one, and r_t is log π − log π_ref at token t.
+Each formula was checked against a copy of the code that its class names, not against the paper's own equations, and
+no paper's results were reproduced.
 """
 
 import torch
@@ -17,6 +19,8 @@ class SamPO(Loss):
     """DPO on equally many tokens of both responses. Lu et al. 2024, arXiv:2406.10957.
 
     The shorter response counts whole, and the longer one by a uniform sample of its tokens, without replacement.
+    LuJunru/SamPO draws one sample for the policy and another for the reference. Here one serves both, so that the
+    loss starts at ln 2.
     """
 
     needs_random = True
@@ -41,6 +45,8 @@ class TISDPO(Loss):
     """L(u+ − u−), where u = β·Σ_t w_t·(r_t − α·KL_t). Liu et al. 2024, arXiv:2410.04350.
 
     KL_t is KL(π ‖ π_ref) at position t. The weights w_t are the data's chosen_weight and rejected_weight.
+    It follows dinhtruongng/Token-BPO's version, whose default α is not confirmed to be the paper's. The weights are
+    used as given, where tue09/SWIFT's loader negates the chosen ones.
     """
 
     token_columns = ("weight",)
@@ -66,6 +72,7 @@ class DMPO(Loss):
     """DPO on an agent's trajectories, in which later turns count less. Shi et al. 2024, arXiv:2406.14868.
 
     Turn k of N, from 0, has the weight γ^k·(1 − γ^(N−k)) / (1 − γ^N). Train with score_turns=all.
+    swt-user/DMPO counts turns from the end of the prompt. Here they count from where the trajectories part.
     """
 
     def __init__(self, beta: float, gamma: float) -> None:
@@ -93,6 +100,8 @@ class MRPO(Loss):
 
     The first is the run's reference, and `references` names the others in `model.frozen`. Their log-probabilities
     are clipped to (1 ± ε) times the first's. α_k follows how far apart reference k puts y+ and y−.
+    thaihungle/MRPO weights each of its two references by the other's confidence, and replaces the first with the best
+    checkpoint so far. Here each has its own, as in that code's Multi-DPO baseline.
     """
 
     def __init__(self, beta: float, clip: float, references: list[str]) -> None:
@@ -126,6 +135,8 @@ class OTPO(Loss):
     """DPO with token weights from unbalanced optimal transport between y+ and y−. Li et al. 2025, arXiv:2505.18720.
 
     A token's weight is the mass that it sends or receives. Each response's weights sum to the shorter one's length.
+    The costs are divided by their maximum, which in Mimasss2/OTPO also covers the prompt's and the padding's zeroed
+    states. The number of iterations is fixed here.
     """
 
     needs_hidden = True
@@ -160,6 +171,7 @@ class TokenBPO(Loss):
 
     The mean of (R_t + log R_t) / s, where log R_t = β·(r−_t − r+_t + b−_t − b+_t). The baseline b is a learned
     function of the hidden state, and b− − b+ is centred over the pair's positions, then clipped.
+    Of dinhtruongng/Token-BPO's divergences it has only the default: scaled Basu, with λ = 0.
     """
 
     needs_hidden = True

@@ -21,6 +21,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from data_helpers import SMOLLM
 from helpers import ROOT, Run, command
 
 pytestmark = pytest.mark.slow
@@ -137,7 +138,7 @@ class Trained:
         if not self.is_adapter:
             return FULL
         script = shlex.join([sys.executable, str(ROOT / "merge.py")])
-        self.shell(documented("merge.py").replace("python merge.py", script))
+        self.shell(f"{script} {ADAPTER} merged/")
         return "merged"
 
     @cached_property
@@ -251,8 +252,9 @@ def test_llama_cpp_serves_the_trained_weights(trained):
 def test_lm_eval_scores_the_trained_weights_and_stops(trained):
     (trained.folder / "tasks").mkdir()
     for task in ["prefers", "replies"]:
-        (trained.folder / f"tasks/{task}.yaml").write_text(documented(f"task: {task}"))
-    trained.shell(documented(f"peft={ADAPTER}" if trained.is_adapter else f"pretrained={FULL}"))
+        (trained.folder / f"tasks/{task}.yaml").write_text((ROOT / f"examples/lm_eval/{task}.yaml").read_text())
+    model = f"{SMOLLM},peft={ADAPTER},tokenizer={ADAPTER}" if trained.is_adapter else FULL
+    trained.shell(documented("lm-eval run").replace(FULL, model))
 
     def samples(task):
         (file,) = trained.folder.glob(f"scores/*/samples_{task}_*.jsonl")

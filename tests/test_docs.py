@@ -4,6 +4,7 @@ import inspect
 import os
 import pkgutil
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,14 +13,16 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from evaluating import save_classifier
 from helpers import ROOT, Run, compose
+from scripts import Script
 
 PACKAGE = sorted(ROOT.glob("leandpo/**/*.py"))
 
 
 def deletable():
     """Each row of the manual's table, as paths."""
-    table = (ROOT / "docs/change-the-loop.md").read_text().partition("## What a fork can delete")[2]
+    table = (ROOT / "docs/extending.md").read_text().partition("## What a fork can delete")[2]
     rows = [re.findall(r"`([\w/.]+)`", line.split("|")[2]) for line in table.splitlines() if line.endswith("` |")]
     assert len(rows) > 5
     return [[ROOT / name if (ROOT / name).exists() else ROOT / "leandpo" / name for name in row] for row in rows]
@@ -47,13 +50,39 @@ def test_a_fork_without_any_of_them_trains_to_the_same_numbers(arguments, run, t
         assert forked.series("grad_norm") == pytest.approx(run(*settings).series("grad_norm"), rel=1e-6)
 
 
+def test_the_readme_shows_the_example_loss_as_it_is():
+    (block,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())
+    assert block in (ROOT / "examples/my_losses.py").read_text()
+
+
+@pytest.mark.slow
+def test_the_manuals_commands_run_one_after_another(tiny, tmp_path):
+    """With tiny models in place of the published ones. serving.md's are for `make test-clients`."""
+    pages = ["training", "data", "losses", "online", "runs", "evaluation", "extending", "models"]
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages).replace("\\\n", "")
+    lines = "".join(re.findall(r"(?s)```bash\n(.*?)```", text)).splitlines()
+    stand_ins = {"experiment=demo": f"experiment=demo model.name_or_path={tiny()} n_eval_model_samples=1"}
+    stand_ins["openai-community/gpt2"] = tiny(seed=1)
+    stand_ins["distilbert/distilbert-base-uncased-finetuned-sst-2-english"] = save_classifier(tmp_path / "judge")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    assert len(lines) > 15
+    for line in lines:
+        for real, stand_in in stand_ins.items():
+            line = line.replace(real, str(stand_in))
+        name, *words = shlex.split(line.partition("python ")[2])
+        script = Script(words, name, cwd=tmp_path).wait()
+        assert script.status == 0, f"{line}\n{script.err}"
+    assert Run(tmp_path / "runs/slower").series("counters/examples")[-1] == 96
+    assert (tmp_path / "report/samples.md").exists()
+
+
 def test_the_wheel_holds_every_subpackage():
     packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert set(packages) == {".".join(path.relative_to(ROOT).parts[:-1]) for path in PACKAGE} | {"leandpo.app"}
 
 
 def test_every_name_on_the_public_page_exists():
-    rows = re.findall(r"^\| `([\w.]+)` \| (.*) \|$", (ROOT / "docs/api.md").read_text(), re.M)
+    rows = re.findall(r"^- `([\w.]+)`: (.*)$", (ROOT / "docs/extending.md").read_text(), re.M)
     names = [f"{owner}.{name}" for owner, text in rows for name in re.findall(r"`(\w+)`", text)]
     assert len(names) > 60
     for name in names:

@@ -1,8 +1,6 @@
-"""What a fork replaces: the batches, the reference and the update. See docs/change-the-loop.md."""
+"""What a fork replaces: the batches, the reference and the update. See docs/extending.md."""
 
 import copy
-import os
-import re
 import signal
 import statistics
 
@@ -12,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import ROOT, assert_same_run, plain_logps, plain_model, relative_error, weights_in
+from helpers import assert_same_run, plain_logps, plain_model, relative_error, weights_in
 from my_trainers import MovingReferenceTrainer
 from resuming import FSDP, TP, assert_identical, cut_back
 from torch import nn
@@ -24,7 +22,6 @@ from leandpo.examples import Example
 from leandpo.packing import by_response
 from trainers import BasicTrainer, TensorParallelTrainer
 
-PAGE = ROOT / "docs/change-the-loop.md"
 SIX = ["n_epochs=2", "eval_every=7"]  # updates, with a checkpoint after 7, 14, 22 and 29 examples
 
 
@@ -121,27 +118,6 @@ def test_a_moving_reference_resumes_on_any_layout(run, arguments, tiny, tmp_path
     split = [*SIX, *TP, own(MovingTensorParallel)]
     cut = cut_back(run(*split, "trainer.tp_size=1"), 14, tmp_path / "split")
     assert_same_run(run(*split, cut), unbroken, weights_in(tiny()))
-
-
-def test_the_page_shows_the_examples_as_they_are():
-    blocks, source = (
-        re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL),
-        (ROOT / "examples/my_trainers.py").read_text(),
-    )
-    assert len(blocks) == 5 and all(block in source and block.count("\n") < 25 for block in blocks)
-
-
-@pytest.mark.slow
-def test_the_command_on_the_page_runs(tiny, tmp_path):
-    line = re.search(r"^ +PYTHONPATH=(\S+) python train.py (.*)$", PAGE.read_text(), re.M)
-    small = [
-        f"model.name_or_path={tiny()}",
-        "n_examples=16",
-        f"local_dirs=[{tmp_path}]",
-        f"local_run_dir={tmp_path}/run",
-    ]
-    done = helpers.command("train.py", [*line[2].split(), *small], cwd=ROOT, env=os.environ | {"PYTHONPATH": line[1]})
-    assert done.returncode == 0 and (tmp_path / "run/LATEST").exists(), done.stderr
 
 
 class Redrawn(Batches):

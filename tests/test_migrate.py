@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -101,13 +102,13 @@ def test_it_resumes_from_its_old_tokens_and_is_evaluated_and_repeated(chat_run, 
 
 
 @pytest.mark.parametrize("lose", [shutil.rmtree, lambda entry: (entry / "tokens.bin").write_bytes(bytes(4000))])
-def test_without_them_it_says_so_and_its_advice_works(chat_run, lose):
+def test_without_them_it_says_so_and_its_advice_works(chat_run, lose, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", *CHAT_RUN])
     lose(next(path for path in Path("cache/tokens").iterdir() if path.is_dir()))
-    with pytest.raises(UserError, match="not in .*tokens. Choose a new local_run_dir") as error:
+    with pytest.raises(UserError, match="not in .*tokens. To go on: ") as error:
         helpers.run(CHAT_RUN)
-    advice = re.findall(r"model\.\w+=[\w/-]+", str(error.value).replace("<its last checkpoint>", "run/step-8"))
-    went_on = helpers.run([*CHAT_RUN[:-1], "local_run_dir=new", *advice])
-    assert len(advice) == 2 and went_on.series("loss/eval")[0] < 0.68  # it starts ahead of the same reference
+    went_on = helpers.run(shlex.split(str(error.value).partition("To go on: ")[2])[2:])
+    assert went_on.series("loss/eval")[0] < 0.68  # it starts ahead of the same reference
 
 
 @pytest.mark.parametrize("text", ['{"prompt": "Q", "chosen": " a", "rejected": " b"}', "{"])
@@ -169,6 +170,14 @@ def test_an_online_run_finds_its_own_prompts_among_those_of_other_seeds(second):
     assert len(list(second.glob("cache/tokens/online-*/"))) == 3
     resumed = helpers.run([*SECOND["runs"]["online_chat"], "local_run_dir=online_chat"])
     assert_same_run(resumed, Run(second / "unbroken/online_chat"), weights_in(second / "online_chat/step-8"))
+
+
+@pytest.mark.parametrize("name", ["full", "online_chat"])
+def test_a_new_run_goes_on_from_a_released_one(name, second):
+    for _ in range(2):  # the second time it resumes
+        child = helpers.run([*SECOND["runs"][name], f"resume_from={name}/step-8", "local_run_dir=child", "n_workers=1"])
+        assert helpers.relative_error(child.weights(), Run(second / "unbroken" / name).weights()) < 1e-5
+        shutil.rmtree(child.folder / "LATEST")
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-# Low-rank adapters on a frozen base (docs/adapters.md).
+# Low-rank adapters on a frozen base (docs/models.md).
 name: lora
 r: 16
 alpha: 32

@@ -1,4 +1,7 @@
 # The sentiment experiment for two CPU cores. Each stage's keys are its script's options.
+# paper.yaml has the paper's larger policy and classifier, 25,000 prompts with all 6 pairs of each, and full training.
+# That plan has only run on tiny models. The paper also compares PPO, which is not here.
+# β was chosen on tuning.jsonl, the half of the test prompts that is not reported: 0.3 overshoots a reward of 0.9.
 reviews:
   tokenizer: distilbert/distilgpt2
   completion_tokens: 24 # how much of each review SFT trains on, after the prefix

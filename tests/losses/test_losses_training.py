@@ -2,9 +2,7 @@
 
 import json
 import math
-import os
 import random
-import re
 import shutil
 from contextlib import nullcontext
 
@@ -12,7 +10,7 @@ import helpers
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, weights_in
+from helpers import assert_same_run, weights_in
 from loss_cases import FILES, make, options_for
 from plain_training import EXAMPLES, ONE, ONE_ACCUMULATED, SPLIT, TWO, TWO_ACCUMULATED
 from resuming import assert_identical, cut_back
@@ -178,25 +176,6 @@ def test_the_state_of_a_loss_survives_resume(arguments, tiny):
     assert_same_run(resumed, unbroken, weights_in(tiny()))
     assert resumed.series("beta/train") == pytest.approx(unbroken.series("beta/train"), rel=1e-4)
     assert resumed.series("examples_per_second")[:3] == unbroken.series("examples_per_second")[:3]  # not run again
-
-
-def test_the_manual_shows_the_examples_as_they_are():
-    blocks = re.findall(r"```(?:python|yaml)\n(.*?)```", (ROOT / "docs/add-a-loss.md").read_text(), re.DOTALL)
-    sources = (ROOT / "examples/my_losses.py").read_text() + FILES["dpop"].read_text()
-    sources += (ROOT / "leandpo/list_losses.py").read_text()
-    blocks += re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert len(blocks) == 6 and all(block in sources for block in blocks)
-
-
-@pytest.mark.slow
-def test_the_command_in_the_manual_runs(tiny, tmp_path):
-    line = re.search(r"^PYTHONPATH=(\S+) python train.py (.*)$", (ROOT / "docs/add-a-loss.md").read_text(), re.M)
-    small = [f"model.name_or_path={tiny()}", "n_examples=8", "n_eval_examples=4", "sample_during_eval=false"]
-    folders = [f"local_dirs=[{tmp_path}]", f"local_run_dir={tmp_path / 'run'}", "debug=true"]
-    environment = os.environ | {"PYTHONPATH": line[1]}
-    done = helpers.command("train.py", [*line[2].split(), *small, *folders], cwd=ROOT, env=environment)
-    assert done.returncode == 0, done.stderr
-    assert len(helpers.Run(tmp_path / "run").series("shortfall/train")) == 2
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""The CUDA route on fake tensors, on a machine without a GPU. docs/gpu.md says what that can and cannot show."""
+"""The CUDA route on fake tensors, on a machine without a GPU. It sees no values, races or kernels."""
