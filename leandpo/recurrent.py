@@ -27,6 +27,7 @@ from leandpo.packing import Segments, packed_row
 # By the name of transformers' function: the package whose kernel it calls on a GPU, if that is installed.
 SCANS = {"torch_chunk_gated_delta_rule": "fla", "chunk_kimi_delta_attention": "fla", "mamba2_chunk_scan": "mamba_ssm"}
 CHUNK = 64  # the most tokens that a scan takes at a time
+SHORT_ROW = 4096  # tokens in its whole segments. On a CPU, its scan's memory is not worth a tenth of the time
 
 
 def keep_to_segments(model: Any) -> None:
@@ -119,6 +120,8 @@ def _scan(package: str, plain: Callable, *args: Any, segments: Segments | None =
     if package == "fla" and devices.has_kernels_of(package, inputs[0].device):
         whole = scan(*(each.index_select(1, segments.key_index) for each in inputs), cu_seqlens=segments.key_offsets)
         output = _own_tokens(whole.split(segments.key_lengths, 1), segments)
+    elif inputs[0].is_cpu and len(segments.key_index) <= SHORT_ROW:
+        output = _on_whole_segments(scan, segments, *inputs)
     else:  # computed again in the backward pass, which saves keeping its padding and twenty copies of its inputs
         output = checkpoint(_on_whole_segments, scan, segments, *inputs, use_reentrant=False)
     return (output, None) if package == "fla" else output
