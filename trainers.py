@@ -143,15 +143,13 @@ class BasicTrainer:
         def sample(prompts: list[list[int]], draws: Tensor) -> list[list[Continuation]]:
             return self.draw_samples(self.policy, prompts, draws, self.config.online.temperature)
 
-        def score(batch: list[Example], train: bool) -> list[np.ndarray]:
-            return self.score_batch(partial(self.reference.score, keep_logits=False), batch, train)
-
-        def score_with_policy(batch: list[Example], train: bool) -> list[np.ndarray]:
+        def by_policy(batch: list[Example], train: bool) -> list[np.ndarray]:
             return self.score_batch(self.policy, batch, train)
 
-        return OnlineBatches(
-            self.job, self.world, self.loss, self.progress, sample, score_with_policy, score, self.save
-        )
+        def by_reference(batch: list[Example], train: bool) -> list[np.ndarray]:
+            return self.score_batch(partial(self.reference.score, keep_logits=False), batch, train)
+
+        return OnlineBatches(self.job, self.world, self.loss, self.progress, sample, by_policy, by_reference, self.save)
 
     # ---- The models
 
@@ -243,9 +241,8 @@ class BasicTrainer:
                 must_stop = self.update(batch, caught) or len(caught) > 0
                 must_stop, progress.ends_early = map(bool, largest(must_stop, progress.ends_early))
                 bar.update(progress.examples - bar.n)
-                progress.at_interval = (
-                    progress.examples % config.eval_every < len(batch) and not progress.updates_on_batch
-                )
+                has_passed = progress.examples % config.eval_every < len(batch)
+                progress.at_interval = has_passed and not progress.updates_on_batch
                 progress.evaluation_due = progress.at_interval or n_left == 0 or progress.ends_early
                 if progress.evaluation_due or must_stop:
                     self.save()  # first, so that an evaluation that runs out of memory loses nothing
@@ -336,16 +333,15 @@ class BasicTrainer:
     def concatenated_forward(self, examples: list[Example]) -> tuple[Responses, ...]:
         """Score all responses in one pass, which computes each prompt once: (chosen, rejected), or (lists,)."""
         needs, device = self.needs, self.world.loss_device
+        wanted = needs.vocab_models  # whose logits the loss reads
         if needs.data != "list" and {len(example.responses) for example in examples} not in ({1}, {2}):
             raise UserError("only a ListLoss takes more than two responses, or examples that differ in their number")
         flat = packing.token_data(examples, device)  # whatever is in here is [n, ...], over all response tokens
         with torch.no_grad():
-            flat["reference_logps"], of_reference = self.score_with_reference(examples, REFERENCE in needs.vocab_models)
-            frozen = {
-                name: each.score(examples, name in needs.vocab_models) for name, each in self.frozen_models.items()
-            }
+            flat["reference_logps"], of_reference = self.score_with_reference(examples, REFERENCE in wanted)
+            frozen = {name: model.score(examples, name in wanted) for name, model in self.frozen_models.items()}
         flat["frozen_logps"] = {name: logps for name, (logps, _) in frozen.items()}
-        logits: Any = [of_reference if name == REFERENCE else frozen[name][1] for name in needs.vocab_models]
+        logits: Any = [of_reference if name == REFERENCE else frozen[name][1] for name in wanted]
         if needs.hidden:
             flat |= self.policy.with_hidden_states(examples, needs.vocab_term, logits, needs.logps)
         else:

@@ -114,11 +114,11 @@ def data_of_run(
     cache: Path,
 ) -> PreparedData:
     """`todays()`, unless a run of earlier rules goes on or is repeated, and that may give it other tokens or none."""
-    stored, folder = (command, OmegaConf.select(command, "run_info.repeats"))
-    if saved or parent:
-        stored, folder = (
-            (parent, Path(command.resume_from).expanduser().parent) if parent else (saved, command.local_run_dir)
-        )
+    stored, folder = command, OmegaConf.select(command, "run_info.repeats")
+    if parent:
+        stored, folder = parent, Path(command.resume_from).expanduser().parent
+    elif saved:
+        stored, folder = saved, command.local_run_dir
     if folder is None or not has_earlier_rules(stored.run_info) or stored.datasets != command.datasets:
         return todays()
     fingerprint, cached = stored.run_info.fingerprints.data, None

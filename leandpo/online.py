@@ -189,10 +189,8 @@ class OnlineBatches(Batches):
         self.draw, self.save_checkpoint = draw, save_checkpoint
         self.score_with_policy, self.score_with_reference = score_with_policy, score_with_reference
         self.asked, self.reward = Asked(job.data), reward_of(job.config, world.device)
-        self.stops, self.n_new = (
-            stop_token_ids(job.tokenizer),
-            job.config.online.max_new_tokens or job.data.longest_response,
-        )
+        self.stops = stop_token_ids(job.tokenizer)
+        self.n_new = job.config.online.max_new_tokens or job.data.longest_response
 
     def order(self, epoch: int) -> Iterable[int]:
         """The prompts lie in the first epoch's order, so that a run begins as a longer one would."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adam import adam
 
-from leandpo.errors import UserError, import_target
+from leandpo.errors import UserError, did_you_mean, import_target
 from leandpo.parallel import local
 
 GROUP_ELEMENTS = 2**28
@@ -26,12 +26,10 @@ DECAYS = {
 
 
 def optimizer_class(name: str) -> Any:
-    known = {
-        kind.__name__: kind for kind in vars(torch.optim).values() if inspect.isclass(kind) and kind is not Optimizer
-    }
-    kind = import_target("optimizer", name) if "." in name else known.get(name)
+    kind = import_target("optimizer", name) if "." in name else getattr(torch.optim, name, None)
     if not (inspect.isclass(kind) and issubclass(kind, Optimizer)):
-        raise UserError(f"unknown optimizer {name!r}: give a class's import path, or one of {', '.join(sorted(known))}")
+        hint = did_you_mean(name, dir(torch.optim))
+        raise UserError(f"unknown optimizer {name!r}: give a class in torch.optim, or an import path.{hint}")
     return kind
 
 

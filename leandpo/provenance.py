@@ -20,6 +20,7 @@ from importlib.metadata import distributions
 from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
@@ -31,7 +32,7 @@ FORWARD_PASS = [PACKAGE / f"{name}.py" for name in ("logprobs", "packing", "atte
 SAMPLER = [PACKAGE / "sampling.py"]
 LOOP = [ROOT / "trainers.py", *(PACKAGE / f"{name}.py" for name in ("batching", "optimizers", "reference"))]
 # Of the forward pass and of the sampler. Put in new ones after a change that moves no number beyond rounding.
-RELEASED = ("46cf5d2b82dda976", "f8751bc9c41510cb")
+RELEASED = ("02b1cb51964e2cf4", "f8751bc9c41510cb")
 # A run resumes only under the code that began it. Raise this after a refactoring, which then counts as no edit.
 RELEASE = "6"
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -162,14 +163,8 @@ def added_by_fork(trainer: type) -> list[tuple[ModuleType, str]]:
 class Code:
     """Taken as a run begins, since the files may be edited while it tokenises."""
 
-    def __init__(
-        self,
-        loss: type,
-        trainer: type,
-        samples: bool = False,
-        reward: tuple[ModuleType, str] | None = None,
-        optimizer: type = object,
-    ):
+    def __init__(self, loss: type, trainer: type, samples: bool = False, reward: Any = None, optimizer: type = object):
+        """`reward` is a reward function's module and name."""
         parts = {"loss": statements_of(loss), "trainer": added_by_fork(trainer)}
         parts |= {"reward function": statements_behind(*reward)} if reward else {}
         parts |= {} if is_library(sys.modules[optimizer.__module__]) else {"optimiser": statements_of(optimizer)}

@@ -187,11 +187,8 @@ def samples_of(group: Group, results: list[Result]) -> dict[str, str]:
         rows = [each.row for each in shown if each.run is run and (each.row["examples"], each.row["best_of"]) == place]
         lines = [line for row in rows for line in read_lines(samples_file(run.folder, row))]
     else:
-        lines = [
-            line
-            for line in read_lines(run.folder / SAMPLES)
-            if (line["table"], line["step"]) == ("policy_samples", group.last)
-        ]
+        logged = read_lines(run.folder / SAMPLES)
+        lines = [line for line in logged if line["table"] == "policy_samples" and line["step"] == group.last]
     return {transcript(line["prompt"]): line["sample"] for line in lines}
 
 

@@ -108,14 +108,11 @@ def difference_cell(group: Group, baseline: Group, metric: str) -> str:
 
 def side_by_side(groups: list[Group], results: list[Result]) -> str:
     """A table for each of the first held-out prompts, which were not picked for their samples."""
-    samples = {group.label: samples_of(group, results) for group in groups}
-    prompts = list(dict.fromkeys(prompt for own in samples.values() for prompt in own))[:N_PROMPTS]
-    return "".join(
-        markdown(
-            [["Prompt", prompt], *([label, own[prompt]] for label, own in samples.items() if prompt in own)], "", ":--"
-        )
-        for prompt in prompts
-    )
+    rows: dict[str, Rows] = {}
+    for group in groups:
+        for prompt, sample in samples_of(group, results).items():
+            rows.setdefault(prompt, [["Prompt", prompt]]).append([group.label, sample])
+    return "".join(markdown(table, "", ":--") for table in list(rows.values())[:N_PROMPTS])
 
 
 def one_line(text: str) -> str:

@@ -12,15 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from leandpo import devices, provenance, reward_model, sequence_parallel
-from leandpo.architecture import (
-    check_takes_text,
-    find_blocks,
-    head_of,
-    max_positions,
-    no_new_tokens,
-    skeleton,
-    trained_weights,
-)
+from leandpo.architecture import check_takes_text, find_blocks, head_of, max_positions, no_new_tokens, skeleton
 from leandpo.batching import is_online
 from leandpo.data.splits import dataset_names, dataset_options
 from leandpo.devices import has_fixed_shapes
@@ -78,10 +70,8 @@ def check_config(config: DictConfig) -> None:
     refuse_if(not 0 < rate <= 1, "reference_update.rate must be above 0 and at most 1")
     refuse_if(rate < 1 and not moves(config), "reference_update.rate does nothing without reference_update.every")
     if metric := config.early_stopping.metric:
-        is_evaluated = "eval" in str(metric) and config.n_eval_examples
-        refuse_if(
-            not is_evaluated, "early_stopping.metric needs held-out examples and a metric of theirs, as loss/eval"
-        )
+        problem = "early_stopping.metric needs held-out examples and a metric of theirs, such as loss/eval"
+        refuse_if("eval" not in str(metric) or not config.n_eval_examples, problem)
     if is_lora:
         refuse_if(config.model.trainable, "model.trainable is for full training: set adapter.target_modules instead")
         refuse_if(config.adapter.alpha == 0, "adapter.alpha=0 would switch the adapter off")
@@ -207,9 +197,10 @@ def _check_model(
         raise UserError(f"{type(model).__name__} has no generate method: set sample_during_eval=false")
     if is_policy:
         find_blocks(model, config.model.block_name)
-        trained_weights(model, config.model.trainable)
         if has_adapter(config):
             adapters.check_start(model, config.adapter, source.adapter)
+        elif config.model.trainable:
+            adapters.count_trained(config, model, False)  # which refuses a pattern that finds nothing
     trainer.check(config, model, n_workers)
     if (cp_size := config.trainer.get("cp_size", 1)) > 1:
         refuse_if(not trainer.SHARES_ROWS, "trainer.cp_size needs trainer=FSDPTrainer")

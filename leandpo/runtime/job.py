@@ -97,9 +97,7 @@ def make_job(
     elif checked.reference and not config.resume_from:
         print(f"No model.archive: starting from {policy.base} itself, which should be an instruct or SFT model.")
     if moves(config) and (every := config.reference_update.every) >= schedule.n_updates:
-        print(
-            f"WARNING: the reference will never move: reference_update.every={every}, of {schedule.n_updates} updates."
-        )
+        print(f"WARNING: the reference will never move: reference_update.every={every} is past the last update.")
     base = replace(policy, adapter=None)
     return Job(
         config=config,

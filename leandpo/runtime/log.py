@@ -50,17 +50,14 @@ def describe_run(config: DictConfig, world: World, batches: Batches) -> None:
     if not batches:
         return world.say("Updates: none, so this run only evaluates.")
 
-    amount = f"{schedule.n_examples - schedule.start.position:,} {'prompts' if batches.samples_online else 'examples'}"
-    if (
-        batches.samples_online or type(batches) is Batches
-    ) and not schedule.start.position:  # a fork's may draw any examples
+    start, unit = schedule.start, "prompts" if batches.samples_online else "examples"
+    amount = f"{schedule.n_examples - start.position:,} {unit}"
+    if (batches.samples_online or type(batches) is Batches) and not start.position:  # a fork's may draw any examples
         examples, (n_epochs, rest) = batches.examples, divmod(schedule.n_examples, schedule.epoch_size)
         tokens = examples.lengths.sum(1) if isinstance(examples, Examples) else np.array(list(map(n_tokens, examples)))
         total = n_epochs * tokens.sum() + tokens[list(batches.order(n_epochs))[:rest]].sum()
         amount += f" and {'at most ' if batches.samples_online else ''}{total:,} tokens"
-    world.say(
-        f"Updates: {len(batches) - schedule.start.updates:,} at batch size {schedule.full_batch_size:,}, on {amount}."
-    )
+    world.say(f"Updates: {len(batches) - start.updates:,} at batch size {schedule.full_batch_size:,}, on {amount}.")
     n_warmup = count_warmup(config, len(batches))
     warmup = f"after a warm-up of {n_warmup:,} update{'s' * (n_warmup > 1)}" if n_warmup else "with no warm-up"
     world.say(f"Learning rate: {config.lr:g} for {config.optimizer}, {config.lr_schedule} {warmup}.")

@@ -110,7 +110,5 @@ def _place(name: str | None) -> str | None:
     if name is None or _is_on_the_hub(str(name)):
         return name
     # A checkpoint's own name says nothing without its run's.
-    return (
-        "the local "
-        + re.findall(r"[^/]*(?:/(?:LATEST|BEST|step-[\w-]+))?(?:/policy\.pt)?$", os.path.abspath(str(name)))[0]
-    )
+    end = re.findall(r"[^/]*(?:/(?:LATEST|BEST|step-[\w-]+))?(?:/policy\.pt)?$", os.path.abspath(str(name)))[0]
+    return f"the local {end}"

@@ -111,9 +111,8 @@ def fill(
     """
     is_main, schedule = dist.get_rank() == 0, batches.schedule
     if type(batches) is Batches:  # a whole epoch has every example
-        schedule = replace(
-            schedule, n_examples=min(schedule.n_examples, schedule.first_whole_epoch + schedule.epoch_size)
-        )
+        end = schedule.first_whole_epoch + schedule.epoch_size
+        schedule = replace(schedule, n_examples=min(schedule.n_examples, end))
 
     def in_order() -> Iterator[Batch]:
         yield from ((batch, False) for batch in held_out)

@@ -168,9 +168,8 @@ def check_same_numbers(saved: DictConfig, config: DictConfig) -> None:
     """What the stored config took for a secret, it does not know."""
     before, now = (without_places(settings_of(each)) for each in (saved, config))
     if config.lr_schedule == "constant" and not saved.get("run_info", {}).get("has_fixed_length"):
-        before |= {
-            key: now[key] for key in LENGTHS if before[key] is not None and (now[key] is None or now[key] > before[key])
-        }
+        limited = [key for key in LENGTHS if before[key] is not None]
+        before |= {key: now[key] for key in limited if now[key] is None or now[key] > before[key]}
     shown = redacted_tree(now)
     changes = [
         f"{key} ({before.get(key)} there, {shown.get(key)} here)"

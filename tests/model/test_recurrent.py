@@ -33,6 +33,7 @@ def takes_row(scorer):
 def test_any_mixture_of_lengths_equals_the_plain_forward(architecture, as_on_a_gpu, tiny, monkeypatch):
     monkeypatch.setattr(devices, "calls_are_cheap", lambda _: not as_on_a_gpu)
     monkeypatch.setattr(recurrent, "CHUNK", 8)
+    monkeypatch.setattr(recurrent, "SHORT_ROW", 0 if as_on_a_gpu else 4096)
     scorer = probed_scorer(tiny(architecture))
     assert scorer.packed and takes_row(scorer) == (architecture != "jamba")
     for seed in range(4):
