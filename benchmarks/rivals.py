@@ -79,4 +79,5 @@ def trl_dpo(model: str, batches: Batches, tuned: bool = False, bf16: bool = Fals
     settings |= {"per_device_train_batch_size": len(batches[0]) // parts, "gradient_accumulation_steps": parts}
     settings |= {"max_steps": len(batches), "max_length": None, "train_sampling_strategy": "sequential"}
     settings |= {"beta": BETA, "bf16": bf16, "optim": "adamw_torch_fused", "learning_rate": LR}
+    settings |= {"router_aux_loss_coef": 0.0}  # we add no balancing loss to a mixture of experts
     return run_trl(make_trainer, trl.DPOConfig, rows, result, **settings)

@@ -122,8 +122,8 @@ def trl_groups(loss: str, model: str, batches: Batches, new_tokens: int, parts: 
     n_samples = len(batches[0][0].responses)
     settings |= {"per_device_train_batch_size": len(batches[0]) * n_samples // parts}
     settings |= {"gradient_accumulation_steps": parts, "num_generations": n_samples}
-    kinds = (ReplayedRLOO, trl.RLOOConfig) if loss == "rloo" else (ReplayedGRPO, trl.GRPOConfig)
-    return trl_run(*kinds, model, batches, max_completion_length=new_tokens, **settings)
+    kind, config = (ReplayedRLOO, trl.RLOOConfig) if loss == "rloo" else (ReplayedGRPO, trl.GRPOConfig)
+    return trl_run(kind, config, model, batches, max_completion_length=new_tokens, **settings)
 
 
 def trl_dpo(model: str, batches: Batches, new_tokens: int, **settings: Any) -> Run:
@@ -136,20 +136,20 @@ def comparisons(folder: Path) -> Iterator[Row]:
     words = [word for word in VOCABULARY if word.startswith("w")]
     rows = [{"prompt": " ".join(rng.choices(words, k=rng.randint(3, 10)))} for _ in range(UPDATES * BATCH_SIZE)]
     shared = [f"online.max_new_tokens={NEW_TOKENS}", f"loss.beta={BETA}"]
-    trl_rloo = partial(trl_groups, "rloo")
-    for loss, n_samples, rival in [("dpo", 2, trl_dpo), ("rloo", 2, trl_rloo), ("rloo", 4, trl_rloo)]:
+    rivals: dict[str, Any] = {"dpo": trl_dpo, "rloo": partial(trl_groups, "rloo")}
+    for loss, n_samples in [("dpo", 2), ("rloo", 2), ("rloo", 4)]:
         ours = our_online_run(model, rows, f"loss={loss}", f"online.n_samples={n_samples}", *shared)
         ends = {each[-1] == VOCABULARY["<eos>"] for batch in ours.batches for one in batch for each in one.responses}
         assert ends == {True, False}, "some samples are to end, and some to be cut"
         for beta in [BETA, 2 * BETA] if n_samples == 2 else [BETA]:
-            theirs = rival(model, ours.batches, NEW_TOKENS, beta=beta, optim="sgd", learning_rate=LR)
+            theirs = rivals[loss](model, ours.batches, NEW_TOKENS, beta=beta, optim="sgd", learning_rate=LR)
             label = f"{loss}, {n_samples} samples" + ("" if beta == BETA else f", wrong: TRL at β {beta}")
             yield label, [*errors_of(ours, theirs), ours.error_of_change(theirs)], beta == BETA
 
     for loss, n_updates, temperature, beta in GRPO_CASES:
         options = [f"online.updates_per_batch={n_updates}", f"online.temperature={temperature}", f"loss.beta={beta}"]
         ours = our_online_run(model, rows, f"loss={loss}", "online.n_samples=4", shared[0], *options)
-        settings = {"num_iterations": n_updates, "temperature": temperature, "beta": beta, **IN_TRL[loss]}
+        settings: Any = {"num_iterations": n_updates, "temperature": temperature, "beta": beta, **IN_TRL[loss]}
         # By default TRL multiplies the KL term by ρ, which the paper does not.
         settings |= {"use_bias_correction_kl": False, "optim": "sgd", "learning_rate": LR}
         for wrong in [{}, {"epsilon": 0.05}] if (loss, n_updates, temperature) == ("grpo", 4, 1.0) else [{}]:

@@ -89,7 +89,8 @@ def _keys_in(file: Path) -> dict[str, Any]:
 def declared_keys(config_name: str = "config") -> dict[str, Any]:
     """With their defaults. For training, also those of every choice in a group, such as trainer.cp_size."""
     if config_name != "config":
-        return flatten(_keys_in(CONFIG_FOLDER / "sampling.yaml") | _keys_in(CONFIG_FOLDER / f"{config_name}.yaml"))
+        shared, own = (flatten(_keys_in(CONFIG_FOLDER / f"{name}.yaml")) for name in ("sampling", config_name))
+        return shared | own
     keys: dict[str, Any] = {}
     for group in ("model", "loss", "trainer", "adapter"):
         for file in sorted(CONFIG_FOLDER.glob(f"{group}/*.yaml")):

@@ -49,3 +49,8 @@ def test_a_word_in_a_forks_code_does_not_excuse_a_near_miss(monkeypatch):
     settings.check_added_keys(config, "config", "self.loss.beta = self.config.beta")
     monkeypatch.setattr("sys.argv", ["train.py", "+beta=0.5", "loss.beta=${beta}"])
     settings.check_added_keys(config, "config")
+
+
+@pytest.mark.parametrize("name", ["config", "eval", "pairs"])
+def test_no_default_key_passes_for_an_added_one(name):
+    assert settings.added_keys(helpers.compose([], name), name) == {}
