@@ -1,4 +1,4 @@
-"""Time an online update beside TRL's GRPO, and the sampler beside `generate`: python -m benchmarks.online
+"""Time an online update beside TRL's GRPO: python -m benchmarks.online
 
 Each round takes 8 other prompts of HH, and draws 4 samples of up to 64 tokens for each. TRL samples for itself, which
 is timed, and then trains on our samples, so that the gradients can be compared. The reward is free for both.
@@ -7,25 +7,20 @@ is timed, and then trains on our samples, so that the gradients can be compared.
 import argparse
 from typing import Any
 
-import torch
-
-from benchmarks.harness import DEVICE, LR, Result, compose, print_machine, quiet, spread, time_ratios
-from benchmarks.original import load
+from benchmarks.harness import LR, Result, compose, print_machine, quiet, spread
 from benchmarks.rivals import score_only_responses
 from benchmarks.trl_online import our_online_run, trl_groups
 from benchmarks.trl_training import Run
 from leandpo.data.prompts import in_order, read_sides
 from leandpo.data.splits import find_splits
-from leandpo.logprobs import Scorer
-from leandpo.model.loading import load_scorer
-from leandpo.model.precision import Precision
-from leandpo.model.weights import Source, tokenizer_for
+from leandpo.model.weights import tokenizer_for
 from leandpo.runtime.folders import get_local_dir
 from utils import one_line_errors
 
 N_PROMPTS, N_SAMPLES, NEW_TOKENS = 8, 4, 64
 PROMPT_TOKENS = 256  # TRL pads every row to the longest, and with HH's longest it needs over 23 GB
 TRL_PARTS = 2  # without checkpointing, all its 32 rows at once take over 12 GB
+RIVALS: dict[str, dict[str, Any]] = {"TRL, defaults": {}, "TRL, tuned": {"activation_checkpointing": False}}
 
 
 class Unwatched(Run):
@@ -43,37 +38,20 @@ def hh_prompts(dataset: str, model: str) -> list[dict[str, Any]]:
     return [{"prompt": chat} for chat, tokens in zip(chats, templated, strict=True) if len(tokens) <= PROMPT_TOKENS]
 
 
-def update(model: str, rows: list[dict[str, Any]], new_tokens: int) -> tuple[Run, Run]:
+def update(model: str, rows: list[dict[str, Any]], new_tokens: int) -> dict[str, float]:
+    """TRL's time over ours. By default it recomputes activations; tuned, it keeps them."""
     options = ["loss=grpo", "optimizer=AdamW", f"lr={LR}", f"online.n_samples={N_SAMPLES}"]
     options += [f"batch_size={len(rows)}", f"online.max_new_tokens={new_tokens}"]
-    tuned = {"optim": "adamw_torch_fused", "learning_rate": LR, "activation_checkpointing": False}
     with quiet():
-        ours = our_online_run(model, rows, *options, run=Unwatched())
-        theirs = trl_groups("grpo", model, ours.batches, new_tokens, TRL_PARTS, run=Unwatched(), **tuned)
-    error = abs(ours.grad_norms[0] / theirs.grad_norms[0] - 1)
-    print(f"leandpo {ours.seconds:.1f} s, TRL {theirs.seconds:.1f} s. The gradient norms agree to {error:.0e}")
-    assert error < 1e-3, "the two did not do the same work"
-    return ours, theirs
-
-
-def sampling_alone(model: str, rounds: list[list[list[int]]]) -> None:
-    """`generate` gets one padded row per sample and our random numbers, which also spares it torch.multinomial."""
-    config = compose(f"model.name_or_path={model}")
-    tokenizer = tokenizer_for(config.model)
-    packed = load_scorer(Source(model), Precision.of_policy(config.model), config, len(tokenizer), 4096)
-    padded = Scorer(load(model).to(DEVICE), DEVICE, torch.float32)  # which has not been told to pack
-    ours, theirs, n_same = [Result() for _ in rounds], [Result() for _ in rounds], 0
-    for prompts, *results in zip(rounds, ours, theirs, strict=True):
-        repeated, samples = [prompt for prompt in prompts for _ in range(N_SAMPLES)], []
-        draws = torch.rand(len(repeated), NEW_TOKENS, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-        for scorer, result in zip([packed, padded], results, strict=True):
-            scorer.draw_samples(tokenizer, [prompts[0][:4]], draws[:1, :2])  # a first call pays for set-up
-            with result.timing():
-                samples.append(scorer.draw_samples(tokenizer, repeated, draws))
-        n_same += sum(x.tokens == y.tokens for x, y in zip(*samples, strict=True))
-    seconds = [spread([each.seconds for each in results]) for results in (ours, theirs)]
-    print(f"Sampling: leandpo {seconds[0]} s, generate {seconds[1]} s. Ratio: {spread(time_ratios(theirs, ours))}")
-    print(f"{n_same} of {len(rounds) * N_PROMPTS * N_SAMPLES} samples are the same in every token.")
+        ours, ratios = our_online_run(model, rows, *options, run=Unwatched()), {}
+    for name, own in RIVALS.items():
+        settings: Any = {"optim": "adamw_torch_fused", "learning_rate": LR, "run": Unwatched(), **own}
+        with quiet():
+            theirs = trl_groups("grpo", model, ours.batches, new_tokens, TRL_PARTS, **settings)
+        error, ratios[name] = abs(ours.grad_norms[0] / theirs.grad_norms[0] - 1), theirs.seconds / ours.seconds
+        print(f"leandpo {ours.seconds:.1f} s, {name} {theirs.seconds:.1f} s. The gradient norms agree to {error:.0e}")
+        assert error < 1e-3, "the two did not do the same work"
+    return ratios
 
 
 def main() -> None:
@@ -88,8 +66,8 @@ def main() -> None:
     update(args.model, [{"prompt": "Hello"}], 2)
     rows = hh_prompts(args.data, args.model)
     runs = [update(args.model, rows[n * N_PROMPTS : (n + 1) * N_PROMPTS], NEW_TOKENS) for n in range(args.rounds)]
-    print(f"TRL's time / leandpo's: {spread([theirs.seconds / ours.seconds for ours, theirs in runs])}\n")
-    sampling_alone(args.model, [[example.prompt for example in ours.batches[0]] for ours, _ in runs])
+    for name in RIVALS:
+        print(f"{name}, its time / leandpo's: {spread([ratios[name] for ratios in runs])}")
 
 
 if __name__ == "__main__":
