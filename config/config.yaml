@@ -13,7 +13,7 @@ defaults:
 # ---- Data (docs/data.md)
 # Names (hh, shp, se, demo, ...), files, folders or hub ids. Several are mixed.
 datasets: [hh]
-# How to read each named dataset. Add yours: datasets=[mine] '+sources.mine={path: my.csv, columns: {prompt: query}}'
+# How to read each named dataset. Add yours: datasets=[mine] '+sources.mine={path: my.csv, columns: {question: query}}'
 #   path               a file, a folder or a hub id
 #   loader             in its place, module.function: a loader as in the DPO paper's code
 #   config, revision   of a hub dataset
@@ -39,7 +39,7 @@ sources:
   demo: {path: null} # built in: leandpo/demo/
 # Tokens in prompt + response. null: nothing is cut, and an example past the model's positions or 4,096 is skipped.
 # With a number, a longer example has its prompt cut to max_prompt_length (null: half), and then its responses.
-# A chat's prompt is never cut: that example is skipped.
+# A chat's prompt is never cut: that example is skipped. max_prompt_length alone cuts every longer plain prompt.
 max_length: null
 max_prompt_length: null
 # last: a conversation's last reply is scored. all: every assistant turn in SFT, and from where the two part in a pair.
@@ -119,7 +119,7 @@ check_precision: true
 activation_checkpointing: false
 # With that, keep each block's input in host memory until the backward pass (docs/gpus.md).
 activation_offload: false
-# Pad each packed row to one of a few lengths, for a compiler (docs/gpus.md). null: where the device needs it.
+# Pad each packed row to one of a few lengths, as a TPU's compiler needs. null: where the device needs it.
 fixed_shapes: null
 # Compile each block with torch.compile: once, or once for each fixed shape. It needs a C++ compiler, and a minute or so.
 compile: false

@@ -93,7 +93,7 @@ def test_the_originals_sft_flags_and_then_dpo(tiny, tmp_path):
     assert dpo.series("loss/train")[0] == pytest.approx(LN2, abs=1e-6)
 
 
-@pytest.mark.parametrize("mistake, hint", [("optimizer=Adamm", "AdamW"), ("loss=dop", "dpo")])
+@pytest.mark.parametrize("mistake, hint", [("optimizer=Adamm", "Did you mean Adam?"), ("loss=dop", "dpo")])
 def test_a_mistake_is_one_line_on_standard_error(mistake, hint, tmp_path):
     script = Script(["model=gpt2", mistake], cwd=tmp_path)
     assert mistake.partition("=")[2] in script.error() and hint in script.err

@@ -189,7 +189,7 @@ def samples_of(group: Group, results: list[Result]) -> dict[str, str]:
     else:
         logged = read_lines(run.folder / SAMPLES)
         lines = [line for line in logged if line["table"] == "policy_samples" and line["step"] == group.last]
-    return {transcript(line["prompt"]): line["sample"] for line in lines}
+    return {transcript(line["prompt"]): line["sample"] for line in lines if "sample" in line}
 
 
 def make_groups(runs: list[Run], results: list[Result], renames: dict[str, str], ignore_code: bool) -> list[Group]:

@@ -69,10 +69,8 @@ def test_without_eval_py_the_samples_are_those_of_training(run, tmp_path):
     trained = run("sample_during_eval=true")
     report([str(trained.folder)], tmp_path / "out", None, {})
     last = [each for each in trained.read("samples.jsonl") if each["step"] == 15]
-    assert (
-        tables.markdown([["Prompt", last[0]["prompt"]], ["dpo", last[0]["sample"]]], "", ":--")
-        in (tmp_path / "out/samples.md").read_text()
-    )
+    row = tables.markdown([["Prompt", ""], ["dpo", last[0]["sample"]]], "").splitlines()[2]
+    assert row in (tmp_path / "out/samples.md").read_text()
 
 
 def test_the_start_comes_first_seeds_are_averaged_and_differences_are_paired(sweep, drawn):

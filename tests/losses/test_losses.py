@@ -176,6 +176,7 @@ def with_all_else(responses, loss):
         turns=0 * mask.long(),
         token_columns={name: torch.rand(mask.shape) * mask for name in ("random", *loss.token_columns)},
         frozen_logps={name: responses.reference_logps.flip(0) * mask for name in loss.needs_frozen},
+        sampled_logps=responses.logps.detach(),
         hidden=hidden,
         hidden_before=hidden_before,
     )
@@ -194,6 +195,7 @@ def test_loss_and_gradient_are_finite_at_the_extremes(name, dtype):
         term = loss.vocab_term(distributions, distributions.flip(0))[0]
         chosen, rejected = (replace(r, vocab_term=term.expand(*r.mask.shape, *term.shape)) for r in (chosen, rejected))
     columns = {key: torch.tensor([r[6] for r in rows]) for key in ("label", *loss.columns)}
+    columns |= {key: 1 + torch.rand(len(rows)) for key in ("batch_tokens", "batch_examples", "max_new_tokens")}
     columns["random"] = torch.rand(len(rows))
     loss.set_up_for_model(4, tiny_tokenizer())
     chosen, rejected = (with_all_else(each, loss) for each in (chosen, rejected))

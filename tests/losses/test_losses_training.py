@@ -17,6 +17,7 @@ from resuming import assert_identical, cut_back
 from torch.utils.checkpoint import checkpoint
 
 from leandpo.errors import UserError
+from leandpo.loss_api import Needs
 from leandpo.losses import DPO, LossOutput
 from trainers import BasicTrainer
 
@@ -182,7 +183,7 @@ def test_the_state_of_a_loss_survives_resume(arguments, tiny):
     "name", [thoroughly(name) for name in FILES if not (make(name).columns or make(name).token_columns)]
 )
 def test_held_out_accuracy_improves_on_the_demo_data(name, run, tiny):
-    if make(name).is_policy_gradient:
+    if Needs(make(name)).own_samples:
         pytest.skip("it trains only on its own samples")
     settings = ["datasets=[demo]", "max_length=256", "optimizer=AdamW", "lr=1e-3", "batch_size=8"]
     settings += [f"+model.frozen.{each}={tiny(seed=1)}" for each in make(name).needs_frozen]

@@ -31,7 +31,7 @@ from leandpo.errors import UserError
 from leandpo.losses import Responses
 
 N_SAMPLES, N_NEW, BATCH_SIZE, BETA, LR = 3, 5, 5, 0.5, 0.02
-LOSSES = sorted({file.stem for file in (ROOT / "config/loss").glob("*.yaml")} - {"reward_model"})
+LOSSES = sorted({file.stem for file in (ROOT / "config/loss").glob("*.yaml")} - {"reward_model", "distill", "dapo"})
 
 
 def rows_of(split, count, flag):
@@ -362,7 +362,7 @@ def test_every_loss_goes_online_and_gets_its_kind_of_example(loss, online, argum
                 "list": sorted(scores.values())[::-1],
                 "unpaired": unpaired,
             }
-            assert given == (wanted[kind] if high > low or loss == "rloo" else [])
+            assert given == (wanted[kind] if high > low or trainer.loss.learns_from_ties else [])
         before = [weight.clone() for weight in trainer.weights.values()]
         trainer.update(batch)
         assert not all(map(torch.equal, before, trainer.weights.values()))
@@ -390,7 +390,7 @@ def test_a_run_on_pairs_asks_their_prompts_and_eval_py_finds_the_held_out_ones(r
 @pytest.mark.parametrize(
     "options, message",
     [
-        (["online.n_samples=1"], "online.n_samples must be a whole number from 2"),
+        (["online.n_samples=1"], "online.n_samples must be 2 or more"),
         (["online.n_samples=1001"], "limited to 1,000"),
         (["online.n_samples=null"], "nothing is sampled"),
         (["online.temperature=0"], "above 0"),

@@ -203,6 +203,6 @@ def test_every_file_follows_the_umask(umask, run, tmp_path):
 
 @pytest.mark.parametrize("reader", [read_json, read_lines])
 def test_a_runs_own_json_may_be_damaged_by_nesting(reader, tmp_path):
-    (file := tmp_path / "eval.jsonl").write_text("[" * 2000 + "]" * 2000)
+    (file := tmp_path / "eval.jsonl").write_text("[" * 200_000 + "]" * 200_000)
     with pytest.raises(UserError, match="not valid JSON"):
         reader(file)

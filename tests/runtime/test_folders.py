@@ -74,9 +74,10 @@ def test_what_would_change_the_numbers_is_refused(run, tiny, pairs, tmp_path, ca
         run(*settings)
     shutil.copy(tiny() / "model.safetensors", model)
     info = tmp_path / "cut" / "step-7" / "leandpo.json"
-    info.write_text(json.dumps(json.loads(info.read_text()) | {"format_version": 99}))
+    info.write_text(json.dumps(json.loads(before := info.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match="format 99"):
         run(*settings)
+    info.write_text(before)
     (data / "train.jsonl").write_text((data / "train.jsonl").read_text().replace('" yes', '" good', 1))
     with pytest.raises(UserError, match="the data changed"):
         run(*settings)

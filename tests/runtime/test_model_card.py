@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from importlib.metadata import version
 
 import helpers
 import pytest
@@ -37,7 +38,7 @@ def test_each_checkpoint_says_how_it_was_made_and_the_last_how_it_did(run, tiny,
     (front, early), (_, last) = card_in(done.folder / "step-14"), card_in(done.folder / "LATEST")
     assert front == {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["leandpo", "dpo"]}
     facts = [f'start weights: "the local {tiny().name}"', f'reference: "the local {tiny(seed=1).name}"']
-    facts += ["loss.beta: 0.25", "lr: 0.02", f'"torch": "{torch.__version__}"']
+    facts += ["loss.beta: 0.25", "lr: 0.02", f'"torch": "{version("torch")}"']
     assert all(fact in text for fact in facts for text in (early, last))
     assert "2 of the run's 3 updates, on 14 examples" in early and "loss/eval" not in early
     assert "3 of the run's 3" in last and f"loss/eval: {done.series('loss/eval')[-1]:.4g}" in last
