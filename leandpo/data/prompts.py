@@ -73,7 +73,9 @@ def read_sides(datasets: Sequence[Splits]) -> tuple[list[Prompt], list[Prompt]]:
     sides = distinct_prompts(readings, held_out=False), distinct_prompts(readings, held_out=True)
     for reading in readings:
         n_trained, n_held = (np.isin(reading.ids, ids).sum() for ids in (reading.trained, reading.held))
-        print(reading.report.describe(f"{n_trained:,} for training, {n_held:,} held out", "only for a reward function"))
+        is_whole = reading.split.source.holdout == 1  # evaluation picks from it later
+        outcome = "as prompts" if is_whole else f"{n_trained:,} for training, {n_held:,} held out"
+        print(reading.report.describe(outcome, "only for a reward function"))
     return sides
 
 
