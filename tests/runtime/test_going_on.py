@@ -20,7 +20,7 @@ ADAM = ["optimizer=AdamW", "lr=2e-3", "+optimizer_kwargs.eps=1e-3", "eval_every=
 ONLINE = ["online.n_samples=3", "online.max_new_tokens=4", "online.reward_function=rules.length", "loss=rloo"]
 KINDS = {
     "full": [],
-    "lora": ["adapter=lora", "adapter.dropout=0.1"],
+    "lora": ["adapter=lora"],
     "online": [*ONLINE, "online.updates_per_batch=2"],
     "moving reference": ["reference_update.every=2", "reference_update.rate=0.5"],
 }
