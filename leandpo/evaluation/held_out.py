@@ -88,7 +88,7 @@ class HeldOut:
                 if not (model := models.pop()) or not (run := run_of(Path(model))) or run.folder in visited:
                     continue
                 visited.add(run.folder)
-                models.append(run.config.model.archive or run.config.model.name_or_path)
+                models += [run.config.model.archive or run.config.model.name_or_path, run.config.resume_from]
                 sides = self.sides(run) if run.folder == policy.folder.resolve().parent else self.kept(run)
                 if sides and (n_seen := sum(prompt.id in sides[1] for prompt in prompts)):
                     print(f"  {n_seen:,} prompts are left out, since they are in the training data of {run.folder}")

@@ -185,8 +185,9 @@ def test_no_model_is_asked_what_it_or_a_run_before_it_trained_on(trained, run, p
     assert asked_of(shutil.copytree(trained / "LATEST", tmp_path / "a/copy")) == unseen
     assert asked_of(tiny(), f"against={trained}/step-14") == unseen
     data = write_rows(tmp_path / "second.jsonl", new[:1])
-    second = run(f"model.archive={trained}/LATEST", f"datasets=[{data}]", "n_eval_examples=0").folder
-    assert asked_of(second / "LATEST") == unseen - {"new 0"}
+    for key in ("model.archive", "resume_from"):
+        second = run(f"{key}={trained}/LATEST", f"datasets=[{data}]", "n_eval_examples=0").folder
+        assert asked_of(second / "LATEST") == unseen - {"new 0"}, key
     options = [f"model.name_or_path={trained}/LATEST", "datasets=[a]", f"+sources.a={{path: {mixed}, holdout: 0.9}}"]
     pairs_from(tmp_path / "pairs", *options, "pairs=list")
     assert {row["prompt"] for row in Run(tmp_path / "pairs").read("test.jsonl")} <= unseen
