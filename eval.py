@@ -46,7 +46,7 @@ def evaluate(options: DictConfig) -> None:
     policies.check_options(options, "eval")
     with workers(options.n_workers) as map_batches:
         evaluator, plans = Evaluator(options, Memo(None, map_batches)), list[Plan]()
-        while not plans:
+        while not plans:  # again, if training has meanwhile renamed or deleted a checkpoint
             named = policies.named_runs(options)
             with runs.unless_deleted(*(folder for run in named for folder in run.checkpoints.values())):
                 plans = list(map(evaluator.plan, named))
@@ -91,9 +91,9 @@ class Evaluator:
 
     def plan(self, run: Run) -> Plan:
         options = self.options
-        if not (runs.read_results(run.folder) or (run.folder / FILE_NAME).exists()):
-            for file in [*run.folder.glob("eval_samples/step-*"), *run.folder.glob("alpaca_eval/step-*")]:
-                raise UserError(f"{file} was not written by eval.py, whose samples have such names: rename it")
+        samples = [*run.folder.glob("eval_samples/step-*"), *run.folder.glob("alpaca_eval/step-*")]
+        if not (runs.read_results(run.folder) or (run.folder / FILE_NAME).exists()) and samples:
+            raise UserError(f"{samples[0]} was not written by eval.py, whose samples have such names: rename it")
         last = open_policy(run, options)
         by_examples = {0: trained_with(run, "start weights", last)} if options.include_start else {}
         for examples, folder in [] if options.last_only else list(run.checkpoints.items())[:-1]:
@@ -180,7 +180,9 @@ class Evaluator:
                 line |= {"reward": rewards[index][pick or 0]} if self.reward else {}
                 line |= {"rewards": rewards[index][:n]} if self.reward and n > 1 else {}
                 line |= verdicts.get(index, {})
-                lines.append(line | dict.fromkeys(line.keys() & MEASURES.values()) if pick is None else line)
+                if pick is None:  # so nothing is known of the best
+                    line |= dict.fromkeys(line.keys() & MEASURES.values())
+                lines.append(line)
             yield n, lines
 
     def verdicts(self, prompts: list[Prompt], samples: list[str], rivals: list[Any]) -> dict[int, Row]:

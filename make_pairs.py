@@ -133,7 +133,7 @@ def as_pairs(samples: list[Sample], scores: list[float], pairs: str, left_out: C
     left_out["empty or repeated samples"] += len(samples) - len(distinct)
     left_out["prompts without two different samples"] += len(ranked) < 2
     if pairs == "best_worst":
-        ranked = ranked[:1] + ranked[1:][-1:]
+        del ranked[1:-1]
     for (chosen, high), (rejected, low) in combinations(ranked, 2):
         left_out["tied pairs"] += high == low
         if high > low:

@@ -61,14 +61,21 @@ from leandpo.optimizers import (
 )
 from leandpo.parallel import World, gather, gather_by_example, global_norm, largest, local, on_first_host
 from leandpo.probe import blaming_the_model
-from leandpo.reference import CachedReference, LiveReference, MovingReference, Reference, ReferenceScores, moves
-from leandpo.runtime import checkpoints, reference_cache
+from leandpo.reference import (
+    CachedReference,
+    LiveReference,
+    MovingReference,
+    Reference,
+    ReferenceScores,
+    moves,
+    runs_live,
+)
+from leandpo.runtime import reference_cache
+from leandpo.runtime.checkpoints import EXTRA, State, Writer, load_extra, save_extra, writing
 from leandpo.runtime.job import FROZEN, Job
 from leandpo.runtime.launch import catching_stop_signals
-from leandpo.runtime.log import Log, describe_parameters, describe_run
-from leandpo.runtime.metrics import MetricMeans, by_example
+from leandpo.runtime.log import Log, MetricMeans, by_example, describe_parameters, describe_run
 from leandpo.runtime.reference_cache import ReferenceCache
-from leandpo.runtime.state import EXTRA, State, load_extra, save_extra
 from leandpo.sampling import Continuation, sample_length, sample_together
 
 
@@ -98,9 +105,7 @@ class BasicTrainer:
         add_loss_parameters(self.optimizer, self.loss_parameters)
         self.flops = Flops.of(job.policy.skeleton(), with_head=self.needs.logps)
         is_writer = self.world.is_main and not job.config.debug
-        self.checkpoint_writer = (
-            checkpoints.Writer(job, self.policy, self.loss, len(self.batches)) if is_writer else None
-        )
+        self.checkpoint_writer = Writer(job, self.policy, self.loss, len(self.batches)) if is_writer else None
         if job.checkpoint:
             self.training_state().load(job.checkpoint)
             if self.world.is_main:  # again, since that was minutes ago. It reads only what has been written to since
@@ -157,7 +162,7 @@ class BasicTrainer:
         """The policy starts out as its own reference, so a second model is loaded only where that will not do."""
         job, config = self.job, self.config
         precision, reference_precision = Precision.of_policy(config.model), Precision.of_reference(config.model)
-        is_live = config.live_reference or moves(config) or self.runs_live(REFERENCE)
+        is_live = runs_live(REFERENCE, config, self.needs, self.batches.known_in_advance)
         starts_as_policy = job.reference == job.policy and reference_precision == precision
         policy_serves = starts_as_policy and (adapters.has_adapter(config) or not is_live)
 
@@ -189,13 +194,9 @@ class BasicTrainer:
         self.pads_rows |= pads_scans or not scorer.packed
         return scorer
 
-    def runs_live(self, name: str) -> bool:
-        """Whether a frozen model has to stay, as no cache can hold what the loss reads of it."""
-        return name in self.needs.vocab_models or not self.batches.known_in_advance
-
     def load_frozen(self, name: str, source: Source) -> Reference:
         scorer = self.load(source, Precision.of_reference(self.config.model), trainable=False)
-        if self.runs_live(name):
+        if runs_live(name, self.config, self.needs, self.batches.known_in_advance):
             return LiveReference(scorer)
         return CachedReference(self.fill_cache(FROZEN + name, source, scorer), self.world.loss_device)
 
@@ -494,7 +495,7 @@ class BasicTrainer:
         self.progress.eval_metrics = {
             name: float(each) for name, each in self.eval_metrics.items() if isinstance(each, SupportsFloat)
         }
-        with checkpoints.writing(folder) as unfinished:
+        with writing(folder) as unfinished:
             weights = self.gather_state_dict()
             if self.checkpoint_writer:
                 self.checkpoint_writer.write(unfinished, self.progress, weights)

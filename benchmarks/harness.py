@@ -33,7 +33,7 @@ from leandpo.examples import Example
 from leandpo.model.weights import policy_source
 from leandpo.runtime.job import Job
 from leandpo.runtime.launch import launch
-from leandpo.runtime.metrics import METRICS
+from leandpo.runtime.log import METRICS
 
 OURS = "leandpo, reference pass included"
 LOSS_TOLERANCE = 2e-4

@@ -60,6 +60,11 @@ class Schedule:
         return min(self.batch_size, self.epoch_size, self.n_examples)
 
     @property
+    def n_new_examples(self) -> int:
+        """Without those that the run it goes on from has trained on."""
+        return self.n_examples - self.start.position
+
+    @property
     def first_whole_epoch(self) -> int:
         """The position at which it begins."""
         return math.ceil(self.start.position / self.epoch_size) * self.epoch_size
@@ -80,7 +85,7 @@ class Schedule:
 
     def examples_seen(self) -> list[int]:
         """The counter, at the start and after each batch."""
-        return list(accumulate(map(len, self), initial=self.start.examples))
+        return list(accumulate(map(len, replace(self, is_shuffled=False)), initial=self.start.examples))
 
     def __iter__(self) -> Iterator[list[int]]:
         return self.indices(self.shuffle)

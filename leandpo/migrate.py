@@ -73,11 +73,8 @@ def _fold_ratio(settings: DictConfig) -> None:
 def checkpoint_info(info: dict[str, Any], run_dir: Path) -> dict[str, Any]:
     if "progress" in info and (log := run_dir / "by_example.jsonl").exists():  # a resume used to leave it whole
         info["progress"]["log_sizes"].setdefault(log.name, log.stat().st_size)
-    if (
-        "run_dir" in info
-        or not (file := run_dir / "config.yaml").exists()
-        or "run_info" not in (run := read_yaml(file))
-    ):
+    file = run_dir / "config.yaml"
+    if "run_dir" in info or not file.exists() or "run_info" not in (run := read_yaml(file)):
         return info
     # The run recorded its start weights, which are the base unless it started from another adapter.
     archive, base_archive = run.model.archive, info["base_archive"]
@@ -161,9 +158,8 @@ def sides_from_data(
                 return in_order(held_out), trained
     # The rules for tokens may have changed, and not the data. Then the old tokens tell what was held out.
     data = _find_in_cache(fingerprint, cache_dir)
-    old = "\0".join(
-        str(encoder.tokenizer.decode(each.prompt)) for each in (Examples(data.eval.table_path) if data else [])
-    )
+    evaluated = Examples(data.eval.table_path) if data else []
+    old = "\0".join(str(encoder.tokenizer.decode(each.prompt)) for each in evaluated)
     found = [each for each in held_out if each.messages()[-1]["content"].strip()[-100:] in old]  # a cut keeps the end
     if 2 * len(found) <= len(held_out):
         raise UserError(

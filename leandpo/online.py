@@ -290,7 +290,7 @@ class OnlineBatches(Batches):
         """It scores every sample, since the best and the worst would give a biased KL. The update uses that again."""
         for batch in in_batches(lists, len(lists) if train else self.job.config.eval_batch_size):
             for example, logps in zip(batch, self.score_with_reference(batch, train), strict=True):
-                yield replace(example, reference_logps=by_response(logps, example))
+                yield replace(example, reference_logps=unflattened(logps, example))
 
     @torch.no_grad()
     def with_sampled_logps(self, batch: list[Example]) -> list[Example]:
@@ -298,7 +298,7 @@ class OnlineBatches(Batches):
         trained = [example for example in batch if example.responses]
         scored = iter(self.score_with_policy(trained, True) if trained else [])
         return [
-            replace(each, sampled_logps=by_response(next(scored), each)) if each.responses else each for each in batch
+            replace(each, sampled_logps=unflattened(next(scored), each)) if each.responses else each for each in batch
         ]
 
     def for_the_loss(self, lists: list[Example], place: int, update: int) -> Example:
@@ -329,6 +329,7 @@ class OnlineBatches(Batches):
         )
 
 
-def by_response(logps: np.ndarray, example: Example) -> list[list[float]]:
+def unflattened(logps: np.ndarray, example: Example) -> list[list[float]]:
+    """In the shape of its responses."""
     flat = iter(logps.tolist())
     return [list(islice(flat, len(each))) for each in example.responses]

@@ -34,7 +34,7 @@ LOOP = [ROOT / "trainers.py", *(PACKAGE / f"{name}.py" for name in ("batching", 
 # Of the forward pass and of the sampler. Put in new ones after a change that moves no number beyond rounding.
 RELEASED = ("02b1cb51964e2cf4", "f8751bc9c41510cb")
 # A run resumes only under the code that began it. Raise this after a refactoring, which then counts as no edit.
-RELEASE = "6"
+RELEASE = "7"
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 DEFINITIONS = (ast.ClassDef, ast.FunctionDef)
 STARTS, DIFF, OUTSIDE = "starts.jsonl", "code.diff", "code"

@@ -12,6 +12,7 @@ from leandpo.devices import to_device
 from leandpo.examples import Example
 from leandpo.head import Logits
 from leandpo.logprobs import Scorer
+from leandpo.loss_api import REFERENCE, Needs
 from leandpo.parallel import local
 
 # The response tokens' log-probabilities, [n], and the logits behind them if those were asked for.
@@ -20,6 +21,12 @@ ReferenceScores = tuple[Tensor | None, Logits | None]
 
 def moves(config: DictConfig) -> bool:
     return config.reference_update.every is not None
+
+
+def runs_live(name: str, config: DictConfig, needs: Needs, known_in_advance: bool) -> bool:
+    """Whether the reference or another frozen model has to stay, as no cache can hold what the loss reads of it."""
+    is_asked_for = name == REFERENCE and (config.live_reference or moves(config))
+    return is_asked_for or name in needs.vocab_models or not known_in_advance
 
 
 class Reference:

@@ -145,10 +145,9 @@ def one_response(row: Row, names: Names, build: Build) -> Record:
 
 
 def plain_text(row: Row, names: Names, build: Build) -> Record:
-    whole = text(row, "text")
-    return (
-        Record("", [Response(whole)]) if isinstance(whole, str) else conversations.split_conversations(row, [], [whole])
-    )
+    if isinstance(whole := text(row, "text"), str):
+        return Record("", [Response(whole)])
+    return conversations.split_conversations(row, [], [whole])
 
 
 def only_prompt(row: Row, names: Names, build: Build) -> Record:
@@ -159,11 +158,8 @@ def only_prompt(row: Row, names: Names, build: Build) -> Record:
 
 def listed_pairs(row: Row, names: Names, build: Build) -> Record:
     """What a fork's loader returns for one prompt."""
-    responses, pairs, target = (
-        structured(row, "responses"),
-        structured(row, "pairs"),
-        values.required(row, "sft_target"),
-    )
+    responses, pairs = structured(row, "responses"), structured(row, "pairs")
+    target = values.required(row, "sft_target")
     indices = range(len(responses))
     if not all(isinstance(pair, list) and len(pair) == 2 and all(each in indices for each in pair) for pair in pairs):
         raise UserError(f"pairs must hold (better, worse) indices into the {len(responses)} responses")

@@ -160,7 +160,7 @@ def turns_of_tokens(
             raise Skip(UNFOUND) from None
     elif SPEAKER.match(example.prompt):
         found = re.compile(rf"\n\n(Human|System):.*?({ASSISTANT}|\Z)", re.DOTALL).finditer(whole, len(example.prompt))
-        gaps = [(gap.start(), gap.end() + (not gap[2])) for gap in found]  # one that ends the text takes the EOS too
+        gaps = [(gap.start(), gap.end() if gap[2] else len(whole) + 1) for gap in found]  # the last may take the EOS
     turns, turn = [], 0
     for start, end in offsets:
         while turn < len(gaps) and end > gaps[turn][1]:

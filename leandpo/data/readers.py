@@ -183,7 +183,8 @@ def find_start(
             for index, (place, cells) in enumerate(rows):
                 n_known = len({plain_name(cell.strip(' "')) for cell in cells}.intersection(known))
                 is_title = len(cells) > 1 and not any(map(str.strip, cells[1:]))
-                is_header = not header and n_known > (index > 0 or is_title)  # further down, one word could be data
+                n_needed = 2 if index > 0 or is_title else 1  # further down, one word could be data
+                is_header = not header and n_known >= n_needed
                 if is_header or index == 0:
                     fit = len(cells) == len(header) if header else n_known
                     rank = is_header, -place.row if is_header else 0, fit, len(cells) > 1

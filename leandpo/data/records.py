@@ -342,8 +342,9 @@ def select(record: Record, kind: DataKind, report: Report) -> Iterator[Record]:
         if record.pairs is None:
             groups = [[better, worse] for better, worse in permutations(responses, 2) if better.score > worse.score]
             n_ties = math.comb(len(responses), 2) - len(groups)
-        else:  # the dataset's own filter may have taken them all
-            groups, n_ties = [[responses[better], responses[worse]] for better, worse in record.pairs], not record.pairs
+        else:
+            groups = [[responses[better], responses[worse]] for better, worse in record.pairs]
+            n_ties = 0 if groups else 1  # the dataset's own filter has taken them all
         if n_ties:
             report.note("skipped, tied or too close", place, n_ties)
     for group in groups:

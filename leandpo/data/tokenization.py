@@ -296,7 +296,8 @@ class Encoder:
         if gives_way and len(prompt) > self.max_prompt_length:
             if is_chat or self.opens_a_turn.intersection(prompt[1:]):  # a text may come with the template applied
                 raise TooLong("a chat's prompt is never cut, and this one is too long (max_length, max_prompt_length)")
-            from_start = self.max_prompt_length - self._header_length(prompt) if keep_start else prompt[0] == self.bos
+            n_bos = int(prompt[0] == self.bos)
+            from_start = self.max_prompt_length - self._header_length(prompt) if keep_start else n_bos
             prompt = prompt[:from_start] + prompt[len(prompt) - self.max_prompt_length + from_start :]
         if len(prompt) + longest > self.max_length and not self.cuts:
             raise TooLong(f"over {self.max_length:,} tokens (max_length would cut it, or allow more)")

@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from leandpo.data.prompts import Prompt
-from leandpo.errors import UserError, printable, refuse_if, require
+from leandpo.errors import printable, refuse_if, require
 from leandpo.evaluation.intervals import MOST_UNUSABLE
 from leandpo.evaluation.work import Memo
 
@@ -40,9 +40,10 @@ class Judge:
         refuse_if(not re.fullmatch("[ -~]*", self.key), "OPENAI_API_KEY holds a character that no key has")
         try:
             self.client = openai.OpenAI(api_key=self.key or "none", base_url=base_url, max_retries=options.max_retries)
-            refuse_if(self.client.base_url.scheme not in ("http", "https"), "no scheme")
+            is_address = self.client.base_url.scheme in ("http", "https")
         except Exception:  # of a kind that belongs to the client's HTTP library, and that may quote the address
-            raise UserError("judge.base_url is not an address like http://localhost:8000/v1") from None
+            is_address = False
+        refuse_if(not is_address, "judge.base_url is not an address like http://localhost:8000/v1")
         request = OmegaConf.to_container(options.request) if OmegaConf.is_dict(options.request) else {}
         self.request: Any = {"model": str(options.model), "extra_body": request}
         self.question, self.n_parallel = options.question, options.n_parallel

@@ -21,7 +21,7 @@ from leandpo.batching import in_batches
 from leandpo.chat_template import stop_token_ids
 from leandpo.data.prompts import TokenizedPrompt, Unfinished, text_of
 from leandpo.data.tokenization import Encoder, Tokenizer, load_tokenizer
-from leandpo.errors import UserError, refuse_if, require
+from leandpo.errors import UserError, refuse_if
 from leandpo.evaluation.rewards import Reward
 from leandpo.evaluation.runs import Run, find_runs
 from leandpo.evaluation.work import Memo
@@ -49,7 +49,10 @@ class Sample:
     question: TokenizedPrompt
     tokens: list[int]  # with the token that stopped it, if one did
     text: str
-    finished: bool  # False: it ran out of room
+
+    @property
+    def finished(self) -> bool:
+        return not isinstance(self.text, Unfinished)
 
 
 class Policy:
@@ -60,8 +63,7 @@ class Policy:
         self.folder = Path(source.adapter or source.base)  # or its name on the hub
         self.precision = Precision.of_policy(config.model)
         self.positions = max_positions(source.config()) or sys.maxsize
-        if source.adapter or adapters.is_quantized(config):
-            require("adapters", "peft", *(["bitsandbytes"] if adapters.is_quantized(config) else []))
+        adapters.require_packages(config, source)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -96,8 +98,7 @@ class Policy:
         drawn = memo.get("Sampling", causes, items, generate, options.batch_size, {"policy": self})
 
         def as_sample(question: TokenizedPrompt, ids: list[int]) -> Sample:
-            text = Unfinished.if_cut(text_of(self.tokenizer, question, ids, stops), ids, stops)
-            return Sample(question, ids, text, ids[-1] in stops)
+            return Sample(question, ids, Unfinished.if_cut(text_of(self.tokenizer, question, ids, stops), ids, stops))
 
         return [
             [as_sample(question, ids) for ids in own]

@@ -24,7 +24,7 @@ from leandpo.evaluation.runs import (
     samples_file,
 )
 from leandpo.model.checkpoint_info import read_progress
-from leandpo.runtime.metrics import METRICS, SAMPLES, read_by_example
+from leandpo.runtime.log import METRICS, SAMPLES, read_by_example
 from leandpo.runtime.settings import settings_of, without_places
 
 JUDGED, FINISHED = "counters/judged", "counters/finished"

@@ -246,7 +246,8 @@ class RewardModel:
             return_token_type_ids=None if self.is_classifier or self.input == "pair" else False,
             verbose=False,
         )
-        row = {key: values[0][form == [HAS_BOS] :] for key, values in encoded.items()}
+        start = 1 if form == [HAS_BOS] else 0  # after the second BOS, which the tokenizer has added
+        row = {key: values[0][start:] for key, values in encoded.items()}
         # InternLM2's reward is read at a token that neither its template nor its forward pass adds.
         last = None if self.is_classifier else getattr(self.config, "reward_token_id", None)
         last = self.tokenizer.eos_token_id if self.reads_at_eos and not is_chat else last

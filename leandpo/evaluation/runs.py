@@ -17,7 +17,7 @@ from leandpo.evaluation.intervals import MOST_UNUSABLE
 from leandpo.files import atomically, read_yaml
 from leandpo.model.checkpoint_info import BEST, FINAL, checkpoint_info, read_progress, step_folders
 from leandpo.runtime.folders import read_config, with_paths_found
-from leandpo.runtime.metrics import METRICS
+from leandpo.runtime.log import METRICS
 
 RESULTS = "eval.jsonl"
 MODEL_RECORD = "evaluated.yaml"  # marks the results of a model that is no run

@@ -40,6 +40,11 @@ def is_quantized(config: DictConfig) -> bool:
     return config.adapter.name == "qlora"
 
 
+def require_packages(config: DictConfig, source: Source) -> None:
+    if has_adapter(config) or source.adapter:
+        require("adapters", "peft", *(["bitsandbytes"] if is_quantized(config) else []))
+
+
 def adapter_identity(config: DictConfig, source: Source | None) -> tuple[bool, str | bool]:
     """What a run's adapter setting does to a frozen model's outputs. Stored caches are keyed by it."""
     return is_quantized(config), bool(source and source.adapter) and config.adapter.name

@@ -12,15 +12,15 @@ from omegaconf import DictConfig, OmegaConf
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from leandpo import devices, provenance, reward_model, sequence_parallel
-from leandpo.architecture import check_takes_text, find_blocks, head_of, max_positions, no_new_tokens, skeleton
+from leandpo.architecture import check_takes_text, find_blocks, head_of, max_positions, no_new_tokens, trained_weights
 from leandpo.batching import is_online
 from leandpo.data.splits import dataset_names, dataset_options
 from leandpo.devices import has_fixed_shapes
-from leandpo.errors import UserError, import_target, refuse_if, require
+from leandpo.errors import UserError, import_target, refuse_if
 from leandpo.loss_api import Needs
 from leandpo.loss_config import build_for_model, build_loss
 from leandpo.model import adapters, weights
-from leandpo.model.adapters import has_adapter, is_quantized
+from leandpo.model.adapters import has_adapter
 from leandpo.model.precision import Precision, check_dtypes
 from leandpo.model.weights import Source, tokenizer_for, vocabulary_of
 from leandpo.optimizers import DECAYS, optimizer_class, step_on_stand_ins
@@ -178,8 +178,6 @@ def _check_route(config: DictConfig) -> None:
         if config.sample_during_eval:
             print(f"A {kind.name} would compile for each sampled token, so this run has sample_during_eval=false.")
             config.sample_during_eval = False
-    if has_adapter(config):
-        require("adapters", "peft", *(["bitsandbytes"] if is_quantized(config) else []))
 
 
 def _check_model(
@@ -189,9 +187,8 @@ def _check_model(
     model_config = source.config()
     if getattr(model_config, "quantization_config", None):
         raise UserError(f"{source.base} is already quantised: name the plain model, with adapter=qlora if need be")
-    if source.adapter:
-        require("adapters", "peft")
-    model = skeleton(model_config, source.trust_remote_code)
+    adapters.require_packages(config, source)
+    model = source.skeleton()
     check_takes_text(model, model_config)
     if config.sample_during_eval and not hasattr(model, "generate"):
         raise UserError(f"{type(model).__name__} has no generate method: set sample_during_eval=false")
@@ -199,8 +196,8 @@ def _check_model(
         find_blocks(model, config.model.block_name)
         if has_adapter(config):
             adapters.check_start(model, config.adapter, source.adapter)
-        elif config.model.trainable:
-            adapters.count_trained(config, model, False)  # which refuses a pattern that finds nothing
+        else:
+            trained_weights(model, config.model.trainable)  # which refuses a pattern that finds nothing
     trainer.check(config, model, n_workers)
     if (cp_size := config.trainer.get("cp_size", 1)) > 1:
         refuse_if(not trainer.SHARES_ROWS, "trainer.cp_size needs trainer=FSDPTrainer")

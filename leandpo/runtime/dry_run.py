@@ -9,6 +9,7 @@ import json
 import math
 import shutil
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ from leandpo.model.adapters import count_trained, has_adapter, is_quantized
 from leandpo.model.flops import Flops
 from leandpo.model.precision import Precision, has_exact_keys
 from leandpo.optimizers import needs_whole_weights, optimizer_copies
-from leandpo.reference import moves
+from leandpo.reference import runs_live
 from leandpo.runtime.checks import Checked, trainer_class
 from leandpo.runtime.folders import bytes_to_write, count_saves, make_folder
 from leandpo.runtime.launch import count_workers
@@ -133,12 +134,11 @@ class Memory:
 
         # What is kept between updates. A model whose values are cached has left before the policy comes.
         others = [skeletons[source].num_parameters() for source in checked.frozen.values()]
-        stays = [is_online(config) or name in needs.vocab_models for name in checked.frozen]
-        staying = sum(compress(others, stays))
+        stays = partial(runs_live, config=config, needs=needs, known_in_advance=not is_online(config))
+        staying = sum(compress(others, map(stays, checked.frozen)))
         if checked.reference:
             others.append(skeletons[checked.reference].num_parameters())
-            is_live = config.live_reference or REFERENCE in needs.vocab_models or moves(config) or is_online(config)
-            staying += others[-1] if is_live and (self.is_full or config.model.reference) else 0
+            staying += others[-1] if stays(REFERENCE) and (self.is_full or config.model.reference) else 0
         block_size = FOUR_BITS if is_quantized(config) else weight_size
         self.other_weights, self.largest_other = sum(others), max(others, default=0) * block_size / self.shards
         base = shape.in_blocks * block_size + (shape.outer + shape.idle) * weight_size
@@ -367,8 +367,7 @@ class Planner:
         passes = 3 if memory.is_full else 2  # frozen weights need no gradient
         passes += 1 if self.config.activation_checkpointing else 0
         passes *= self.schedule.updates_per_batch
-        n_examples = self.schedule.n_examples - self.schedule.start.position
-        return n_examples * forward * (passes + memory.other_weights / self.shape.weights)
+        return self.schedule.n_new_examples * forward * (passes + memory.other_weights / self.shape.weights)
 
     def memory_with(self, overrides: list[str]) -> Memory:
         config = copy.deepcopy(self.config)

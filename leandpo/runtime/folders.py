@@ -35,7 +35,7 @@ from leandpo.model.precision import Precision
 from leandpo.optimizers import optimizer_copies
 from leandpo.provenance import DIFF, OUTSIDE, STARTS
 from leandpo.reference import moves
-from leandpo.runtime.metrics import LOGS, METRICS
+from leandpo.runtime.log import LOGS, METRICS
 from leandpo.runtime.settings import PLACES, check_same_numbers, defaults_for, escaped, flatten, keep_warmup
 
 FORMAT_VERSION = 3
@@ -169,7 +169,7 @@ def bytes_to_write(
         return 0
     n_more = min(n_saves, max(1, (keep or math.inf) + 1 - n_existing))
     n_more += 2 if config.early_stopping.metric and n_saves else 0  # BEST, and the copy that replaces it
-    n_for_resuming = n_trained * (optimizer_copies(config) + moves(config))
+    n_for_resuming = n_trained * (optimizer_copies(config) + (1 if moves(config) else 0))
     if has_adapter(config):  # which is in float32
         return int(4 * n_more * (n_trained + n_for_resuming))
     n_models = n_more + bool(n_saves or n_existing)  # policy.pt is one more

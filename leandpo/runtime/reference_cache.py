@@ -123,7 +123,7 @@ def fill(
     files = files and _proven(files, in_order(), score, rounding)
     cache, computed, written_at = ReferenceCache(files), set[bytes](), time.monotonic()
     unwritten: dict[bytes, np.ndarray] = {}
-    total = sum(map(len, held_out)) + schedule.n_examples - schedule.start.position
+    total = sum(map(len, held_out)) + schedule.n_new_examples
     with progress_of(label, "example", total=total, disable=not (is_main and total)) as bar:
         for batch, train in in_order():
             lacking = {example_key(example): example for example in batch if not cache.rows_of(example)}

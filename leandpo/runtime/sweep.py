@@ -23,7 +23,7 @@ from leandpo.errors import CONTROL, CannotResume, UserError
 from leandpo.runtime.folders import default_name, file_name, get_local_dir
 from leandpo.runtime.going_on import way_on
 from leandpo.runtime.launch import STOPPED, describe, run_processes, under_torchrun
-from leandpo.runtime.metrics import METRICS
+from leandpo.runtime.log import METRICS
 from leandpo.runtime.settings import escaped, resolve
 
 

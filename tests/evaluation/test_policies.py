@@ -43,7 +43,7 @@ def test_the_kl_is_that_by_enumeration_and_for_the_best_of_n_a_bound(n, two):
     exact, of_picking = (torch.xlogy(best, best / each).sum().item() for each in (q, p))
     bound = exact + math.log(n) - (n - 1) / n - of_picking
     assert exact > 0.5 and abs(exact - torch.xlogy(q, q / best).sum()) > 0.1  # so the other direction would not pass
-    kls = two[0].kls(two[1], [Sample(QUESTIONS[0], tokens, "", False) for tokens in RESPONSES], n, 7, Memo())
+    kls = two[0].kls(two[1], [Sample(QUESTIONS[0], tokens, "") for tokens in RESPONSES], n, 7, Memo())
     assert (best * torch.tensor(kls)).sum() == pytest.approx(bound, rel=1e-5) and bound > exact - 1e-9
     picked = [max(own, key=lambda each: RESPONSES.index(each.tokens)) for own in sample(two[0], QUESTIONS, 1.0, n)]
     found = summarize("kl", two[0].kls(two[1], picked, n, 100, Memo()))

@@ -16,7 +16,7 @@ from leandpo.errors import UserError
 from leandpo.evaluation import plots, tables
 from leandpo.evaluation.plots import draw as really_draw
 from leandpo.evaluation.results import make_labels
-from leandpo.runtime.metrics import read_by_example
+from leandpo.runtime.log import read_by_example
 from report import report
 
 RULE, A, B = "reward_function=evaluating.spread", "dpo β=0.1", "dpo β=0.5"

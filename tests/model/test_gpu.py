@@ -17,7 +17,7 @@ from leandpo import attention, devices
 from leandpo.examples import Example
 from leandpo.optimizers import FusedRMSprop
 from leandpo.runtime import launch
-from leandpo.runtime.metrics import MetricMeans
+from leandpo.runtime.log import MetricMeans
 from trainers import BasicTrainer
 
 pytestmark = pytest.mark.gpu

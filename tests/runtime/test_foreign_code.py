@@ -16,7 +16,7 @@ from scripts import Script
 from stored_runs import LORA, merged, table_of
 
 from leandpo.errors import UserError
-from leandpo.runtime.state import State
+from leandpo.runtime.checkpoints import State
 from repeat import prepare_repeat
 
 

@@ -16,8 +16,7 @@ from leandpo import console
 from leandpo.batching import Schedule, n_tokens
 from leandpo.data.splits import DataSource, from_hub
 from leandpo.model import flops
-from leandpo.runtime import metrics
-from leandpo.runtime.metrics import ROWS_PER_HEADER, Table
+from leandpo.runtime.log import ROWS_PER_HEADER, Table, read_by_example
 
 
 def test_wandb_continues_the_same_run(run, tmp_path):
@@ -178,6 +177,6 @@ def test_each_held_out_examples_loss_is_kept_once_also_after_a_resume(layout, ru
     unbroken = run("eval_every=14", *layout)
     resumed = run("eval_every=14", *layout, cut_back(unbroken, 14, tmp_path / "cut"))
     records = resumed.read("by_example.jsonl")
-    assert records == unbroken.read("by_example.jsonl") == list(metrics.read_by_example(resumed.folder).values())
+    assert records == unbroken.read("by_example.jsonl") == list(read_by_example(resumed.folder).values())
     assert [sum(each["loss"]) / 5 for each in records] == pytest.approx(unbroken.series("loss/eval"))
     assert [len(set(each["counters/example"])) for each in records] == [5, 5, 5]

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import FileSystemReader
 
 import trainers
 from leandpo.errors import UserError
-from leandpo.runtime.state import State
+from leandpo.runtime.checkpoints import State
 from trainers import BasicTrainer
 
 
