@@ -396,14 +396,14 @@ class BasicTrainer:
             raise UserError(f"{name} is not finite after {self.progress.updates} updates. {kept}. {advice}")
 
     def log_update(self, batch: list[Example], record: dict[str, float], seconds: float) -> None:
-        digest = hash(tuple(map(n_tokens, batch))) % 2**50
+        digest = hash(tuple(map(n_tokens, batch))) % 2**50  # the workers agree if its highest is also its lowest
         peak_memory, highest, minus_lowest = largest(devices.peak_memory(self.world.device), digest, -digest)
         if highest != -minus_lowest:
             raise UserError("the workers got different batches: let your Batches depend only on the epoch and the seed")
         record |= self.batches.metrics
         record["examples_per_second"] = len(batch) / seconds
         record["tokens_per_second"] = sum(map(n_tokens, batch)) / seconds
-        if self.flops:
+        if self.flops and not self.config.model.trainable:  # which would skip an unknown part of the backward pass
             # The backward pass costs two forward passes, or one where the base's weights need no gradient.
             passes = (2 if self.policy.peft_model else 3) + self.reference.forward_passes
             record["tflops_per_second"] = passes * self.flops.forward(batch) / seconds / 1e12
@@ -441,12 +441,12 @@ class BasicTrainer:
         self.log_samples("policy_samples", self.policy)
 
     def evaluate_and_compare(self) -> None:
-        """For early_stopping. Only checkpoints compete, and of a run that was made longer, not its first end."""
+        """For early_stopping. Only checkpoints compete."""
         self.evaluate()
         progress, metric, metrics = self.progress, self.config.early_stopping.metric, self.eval_metrics
         if metric and metric not in metrics and "loss/eval" in metrics:  # without it, all online samples tied
             raise UserError(f"no evaluation gives early_stopping.metric={metric}.{did_you_mean(metric, metrics)}")
-        if metric in metrics and (progress.at_interval or progress.updates == len(self.batches) > 0):
+        if metric in metrics and progress.evaluation_due:
             is_best = progress.count_evaluation(metric, float(metrics[metric]), self.config.early_stopping.patience)
             if is_best and self.checkpoint_writer:
                 self.checkpoint_writer.keep_as_best(progress)

@@ -178,7 +178,8 @@ model:
   reference: null
   # More frozen models for a loss to read, each named as a reference is: +model.frozen.teacher=<a model>
   frozen: {}
-  # A regular expression: only the weights whose names contain a match are trained. null: all.
+  # A regular expression: only the weights whose names contain a match are trained, and with new tokens also the
+  # embeddings and the head. null: all.
   trainable: null
   # The class of the transformer block, which is the unit of sharding and recomputation. null: found from the model.
   block_name: null

@@ -168,7 +168,7 @@ def language_weights(model: PreTrainedModel) -> set[nn.Parameter]:
     return {weight for module in modules for weight in module.parameters(recurse=False)}
 
 
-def trained_weights(model: PreTrainedModel, pattern: str | None) -> set[nn.Parameter]:
+def trained_weights(model: PreTrainedModel, pattern: str | None, has_new_tokens: bool = False) -> set[nn.Parameter]:
     """Those of the language layers with a name that `model.trainable` finds. A tied weight has several names."""
     named = dict(model.named_parameters(remove_duplicate=False))
     try:
@@ -177,7 +177,8 @@ def trained_weights(model: PreTrainedModel, pattern: str | None) -> set[nn.Param
         raise UserError(f"model.trainable={pattern} is not a regular expression: {error}") from None
     if not (trained := found & language_weights(model)):
         raise UserError(f"model.trainable={pattern} matches no weight. They have names such as {list(named)[-3]}")
-    return trained
+    embeddings = (model.get_input_embeddings(), head_of(model)) if has_new_tokens else ()  # or none could be learnt
+    return trained.union(*(layer.parameters() for layer in embeddings))
 
 
 def _is_wrapper(module: nn.Module) -> bool:

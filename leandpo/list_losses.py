@@ -95,7 +95,7 @@ class GRPO(ListLoss):
     A is a sample's standardised reward, ρ a token's probability over what it was when sampled, and d = log π_ref/π.
     """
 
-    is_policy_gradient = True
+    is_policy_gradient = takes_stale_samples = True
     learns_from_ties = True  # their tokens count in the mean
 
     def __init__(

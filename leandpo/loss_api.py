@@ -126,6 +126,7 @@ class Loss(nn.Module):
     learns_from_unfinished: bool = True  # False: online, a sample that ran out of room keeps its score, but no tokens
     needs_reward: bool = True  # False: it needs online samples, but no scores for them
     is_policy_gradient: bool = False  # so it needs online samples, and gets log-probabilities at their temperature
+    takes_stale_samples: bool = False  # such a loss corrects by `sampled_logps`, so it may make several updates on them
     trains_classifier: bool = False  # the policy scores whole texts, and is saved so: see reward_model.py
     sft_weight: float = 0.0  # set by `build_loss`, and applied by `evaluate`
 

@@ -103,8 +103,7 @@ def columns_of(prompt: Prompt, needs: Needs) -> dict[str, float]:
 def prepare_prompts(config: DictConfig, tokenizer: Tokenizer, needs: Needs, cache_dir: Path) -> PreparedData:
     """As an entry of the token cache, whose examples have stand-ins for the longest responses that may be drawn.
 
-    Those are stretches of the prompts' text. They give the sampler its length, and serve the dry run and the
-    check of bfloat16.
+    Those are stretches of the prompts' text. They serve the dry run and the check of bfloat16.
     """
     encoder, n_new = Encoder.of(config, tokenizer, length_of_run(config)), config.online.max_new_tokens
     check(config, needs, encoder)
@@ -151,8 +150,9 @@ def prepare_prompts(config: DictConfig, tokenizer: Tokenizer, needs: Needs, cach
     key = [lines, [each.tokens for each in questions], len(train), held_out, n_responses, n_new, length]
     entry = cache_dir.resolve() / "tokens" / f"online-{short_hash(ascii(key).encode())}"
     build_once(entry, build)
+    eval_ids = [each.prompt.id for each in evaluated]
     print(f"Data: {len(train):,} training and {len(evaluated):,} evaluation prompts, kept in {entry}", flush=True)
-    return PreparedData.at(entry, digest, len(evaluated))
+    return PreparedData.at(entry, digest, len(evaluated), eval_ids=eval_ids, sample_tokens=n_new)
 
 
 class Asked:
@@ -162,9 +162,11 @@ class Asked:
         self.data, self.lines = data, (data.entry / ASKED).read_bytes().splitlines()
 
     def __getitem__(self, index: int) -> TokenizedPrompt:
-        n_train = len(self.data.train)
-        example = self.data.train[index] if index < n_train else self.data.eval[index - n_train]
-        return TokenizedPrompt(Prompt(**json.loads(self.lines[index])), example.prompt)
+        if (place := index - len(self.data.train)) < 0:
+            example, line = self.data.train[index], index
+        else:
+            example, line = self.data.eval[place], len(self.data.train) + self.data.eval.rows[place]
+        return TokenizedPrompt(Prompt(**json.loads(self.lines[line])), example.prompt)
 
 
 class OnlineBatches(Batches):
@@ -190,7 +192,7 @@ class OnlineBatches(Batches):
         self.score_with_policy, self.score_with_reference = score_with_policy, score_with_reference
         self.asked, self.reward = Asked(job.data), reward_of(job.config, world.device)
         self.stops = stop_token_ids(job.tokenizer)
-        self.n_new = job.config.online.max_new_tokens or job.data.longest_response
+        self.n_new = job.config.online.max_new_tokens or job.data.sample_tokens
 
     def order(self, epoch: int) -> Iterable[int]:
         """The prompts lie in the first epoch's order, so that a run begins as a longer one would."""

@@ -83,7 +83,8 @@ def two_sides(row: Row, names: Names, build: Build) -> Record:
 
 def sides_and_scores(row: Row, names: Names, build: Build) -> Record:
     """A score for each, or one signed strength that is positive when the second is better."""
-    scores = [0.0, *(number(row, name) for name in names[2:])][-2:]
+    given = [number(row, name) for name in names[2:]]
+    scores = given if len(given) == 2 else [0.0, *given]
     if scores[0] == scores[1]:
         raise Filtered("tied")
     return ranked(two_sides(row, names, build), scores, has_scores=True)

@@ -47,17 +47,18 @@ Batch = list[tuple[Record, list[str]]]  # examples, each with its context and wh
 
 
 class Examples(Sequence[Example]):
-    """The first `length` examples of a table in a cache entry. Pickles as its path."""
+    """Some `rows` of a table in a cache entry, or all. Pickles as its path."""
 
-    def __init__(self, table_path: Path, length: int | None = None) -> None:
-        self.table_path, self.length = table_path, length
+    def __init__(self, table_path: Path, rows: list[int] | None = None) -> None:
+        self.table_path, self.rows = table_path, rows
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return Examples, (self.table_path, self.length)
+        return Examples, (self.table_path, self.rows)
 
     @cached_property
     def table(self) -> np.ndarray:
-        return np.load(self.table_path, mmap_mode="r")[: self.length]
+        table = np.load(self.table_path, mmap_mode="r")
+        return table if self.rows is None else table[self.rows]
 
     @cached_property
     def tokens(self) -> np.ndarray:
@@ -109,11 +110,21 @@ class PreparedData:
     rules: int = RULES_VERSION
     has_chats: bool = False  # whether the chat template wrote any example
     has_texts: bool = False  # whether any is plain text
+    eval_ids: Sequence[int] = ()  # of the prompts of `eval`
+    sample_tokens: int = 0  # online, the most new tokens in a sample
 
     @classmethod
     def at(cls, entry: Path, digest: str, n_eval: int, **more: Any) -> "PreparedData":
-        train, held_out = Examples(entry / "train.npy"), Examples(entry / "eval.npy", n_eval)
-        return cls(train, held_out, f"{digest}-{len(held_out)}", entry, checksums.read(entry), **more)
+        train, held_out = Examples(entry / "train.npy"), Examples(entry / "eval.npy", list(range(n_eval)))
+        return cls(train, held_out, f"{digest}-{n_eval}", entry, checksums.read(entry), **more)
+
+    def evaluated_without(self, ids: set[int]) -> "PreparedData":
+        """These prompts. The fingerprint stays, as it is that of the data."""
+        if ids.isdisjoint(self.eval_ids):
+            return self
+        rows = [row for row, prompt in enumerate(self.eval_ids) if prompt not in ids]
+        print(f"{len(self.eval) - len(rows):,} evaluation examples are left out: an earlier run trained on them.")
+        return replace(self, eval=Examples(self.eval.table_path, rows), eval_ids=[self.eval_ids[row] for row in rows])
 
     @property
     def longest_response(self) -> int:
@@ -140,7 +151,8 @@ def prepare(datasets: Sequence[Splits], encoder: Encoder, wanted: Wanted, n_eval
     entry = cache_dir.resolve() / "tokens" / f"v1-{short_hash(ascii(key).encode())}"
     was_there = build_once(entry, partial(build, datasets=datasets, encoder=encoder, wanted=wanted))
     summary = read_json(entry / "report.json")
-    data = PreparedData.at(entry, summary["digest"], n_eval, **summary["forms"])
+    eval_ids = summary["eval_ids"][:n_eval]
+    data = PreparedData.at(entry, summary["digest"], len(eval_ids), eval_ids=eval_ids, **summary["forms"])
     counts = f"{len(data.train):,} training and {len(data.eval):,} evaluation examples"
     print(*summary["report"], sep="\n")
     print(f"Data: {counts}, {'read from' if was_there else 'tokenised into'} {entry}", flush=True)
@@ -202,7 +214,8 @@ def build(folder: Path, datasets: Sequence[Splits], encoder: Encoder, wanted: Wa
     for name, table in (("train.npy", train_table), ("eval.npy", eval_table)):
         np.save(folder / name, table[["spans", "columns"]].astype([(n, table.dtype[n]) for n in ("spans", "columns")]))
     summary = {"digest": digest_of(folder), "forms": {"has_chats": True in forms, "has_texts": False in forms}}
-    (folder / "report.json").write_text(json.dumps(summary | {"report": lines}, indent=1))
+    summary |= {"report": lines, "eval_ids": eval_table["id"].tolist()}
+    (folder / "report.json").write_text(json.dumps(summary, indent=1))
 
 
 def tokenize(reading: Reading, encoder: Encoder, file: BinaryIO) -> np.ndarray:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from leandpo import checksums
 from leandpo.chat_template import ChatTemplate, Message
 from leandpo.checksums import stable_hash
 from leandpo.data.conversations import Record, Response, as_chat
@@ -56,6 +57,9 @@ class Prompt:
     def as_line(self, with_row: bool) -> str:
         stored = {name: value for name, value in vars(self).items() if name != "place" and (with_row or name != "row")}
         return json.dumps(stored, default=str) + "\n"
+
+
+Sides = tuple[list[Prompt], set[int]]  # the held-out prompts, and the ids of those that were trained on
 
 
 @dataclass(frozen=True)
@@ -120,11 +124,19 @@ def save_prompts(folder: Path, held_out: Iterable[Prompt], trained_ids: Any) -> 
     np.save(folder / TRAINED, np.unique(trained_ids))
 
 
-def load_prompts(folder: Path) -> tuple[list[Prompt], set[int]]:
-    """The held-out prompts, and the ids of those that were trained on."""
+def load_prompts(folder: Path) -> Sides:
     lines = enumerate((folder / HELD_OUT).read_bytes().splitlines(), 1)
     held_out = [Prompt(**json.loads(line), place=Place(HELD_OUT, number)) for number, line in lines]
     return held_out, set(np.load(folder / TRAINED).tolist())
+
+
+def kept_prompts(run_dir: Path) -> Sides | None:
+    """None if the run has no whole record of them."""
+    if not ((run_dir / HELD_OUT).exists() and (run_dir / checksums.FILE).exists()):
+        return None
+    if damaged := checksums.find_damage(run_dir):
+        return print(f"{damaged} is damaged, so it is not used.")
+    return load_prompts(run_dir)
 
 
 def default_new_tokens(encoder: Encoder, prompts: Sequence[Prompt]) -> int:

@@ -251,7 +251,8 @@ def read_whole(split: Split, only_prompts: bool = False) -> Reading:
             raise
         reading = read_whole(split, only_prompts=True)
         if (columns & layouts.known_columns()) - {*PROMPTS, *CHAT_COLUMNS}:
-            reading.report.remark += f"{'. ' * bool(split.remark)}Only the prompts of this split are read: {error}"
+            remarks = [split.remark, f"Only the prompts of this split are read: {error}"]
+            reading.report.remark = ". ".join(filter(None, remarks))
     return reading
 
 
@@ -267,7 +268,8 @@ def hold_out(datasets: Sequence[Sequence[Reading]]) -> list[Reading]:
             test.note_prompts(own, "left out of evaluation, as the training split has the same prompt")
         if share and len(own) and not tests:
             ids = train.sound_ids or train.ids  # a small file still has one on each side, a sound one if it can
-            train.held = own if share == 1 else own[own < min(max(int(share * 2**63), min(ids) + 1), max(ids))]
+            limit = min(max(int(share * 2**63), min(ids) + 1), max(ids))
+            train.held = own if share == 1 else own[own < limit]
         train.trained = np.setdiff1d(own, train.held)
     readings = list(chain(*datasets))
     held = np.concatenate([reading.held for reading in readings])

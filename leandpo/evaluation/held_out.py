@@ -7,9 +7,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from leandpo import checksums
 from leandpo.data.conversations import is_unmarked
-from leandpo.data.prompts import HELD_OUT, Prompt, in_order, load_prompts, read_sides
+from leandpo.data.prompts import Prompt, Sides, in_order, kept_prompts, read_sides
 from leandpo.data.records import with_template
 from leandpo.data.splits import Split, Splits, dataset_names, dataset_options, find_splits
 from leandpo.errors import UserError
@@ -18,8 +17,6 @@ from leandpo.evaluation.runs import Run, run_of
 from leandpo.migrate import has_earlier_rules, sides_from_data
 from leandpo.runtime.folders import get_local_dir
 from leandpo.runtime.foreign_code import check_loader
-
-Sides = tuple[list[Prompt], set[int]]  # a run's held-out prompts, and the ids of its training prompts
 
 
 class HeldOut:
@@ -89,7 +86,8 @@ class HeldOut:
                     continue
                 visited.add(run.folder)
                 models += [run.config.model.archive or run.config.model.name_or_path, run.config.resume_from]
-                sides = self.sides(run) if run.folder == policy.folder.resolve().parent else self.kept(run)
+                is_own = run.folder == policy.folder.resolve().parent  # an earlier run's data may be long gone
+                sides = self.sides(run) if is_own else self.kept(run)
                 if sides and (n_seen := sum(prompt.id in sides[1] for prompt in prompts)):
                     print(f"  {n_seen:,} prompts are left out, since they are in the training data of {run.folder}")
                     prompts = [prompt for prompt in prompts if prompt.id not in sides[1]]
@@ -97,10 +95,7 @@ class HeldOut:
 
     def kept(self, run: Run) -> Sides | None:
         if run.folder not in self.known_sides:
-            is_kept = (run.folder / HELD_OUT).exists() and (run.folder / checksums.FILE).exists()
-            if damaged := is_kept and checksums.find_damage(run.folder):
-                print(f"{damaged} is damaged, so it is not used.")
-            self.known_sides[run.folder] = load_prompts(run.folder) if is_kept and not damaged else None
+            self.known_sides[run.folder] = kept_prompts(run.folder)
         return self.known_sides[run.folder]
 
     def sides(self, run: Run) -> Sides:

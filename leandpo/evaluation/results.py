@@ -74,7 +74,8 @@ def keep_one_basis(results: list[Result]) -> None:
     first: dict[str, Result] = {}  # that has each part of the basis
     none_is_cut = all(result.row["finished"] >= 1 - MOST_UNUSABLE for result in results if result.is_shown)
     for result in sorted(results, key=lambda result: (not result.is_shown, -result.row["examples"])):
-        first = dict.fromkeys(result.basis, result) | first
+        for key in result.basis:
+            first.setdefault(key, result)
         differing = [key for key, value in result.basis.items() if value != first[key].basis[key]]
         if none_is_cut and result.row["finished"] >= 1 - MOST_UNUSABLE:
             differing = [key for key in differing if key != "max_new_tokens"]
@@ -152,7 +153,8 @@ def training_curves(run: Run) -> Curves:
             if column != name and have_mean(values := columns.get(column, []), mean):
                 found = estimate(values, columns["counters/prompt"], bounds_of(name, values))
                 found = replace(found, basis=frozenset(columns.get("counters/example", [])))
-            curves[name][examples] = found
+            if "eval" in name or examples not in curves[name]:  # a batch's later updates know its samples already
+                curves[name][examples] = found
     return curves
 
 
@@ -165,6 +167,7 @@ class Group:
     runs: Sequence[Run]  # in the order of their seeds. A start model has none
     curves: Curves
     best_of: int = 1
+    own_ends: Sequence[int] = ()  # each seed's last checkpoint, where some stopped early
     sampled: Run | None = None  # of a start model: the run that has its samples
 
     @property
@@ -174,21 +177,26 @@ class Group:
     @property
     def last(self) -> int:
         """The checkpoint that stands for the group: its last evaluated one."""
-        return next((max(self.curves[name]) for name in LEADING if name in self.curves), 0)
+        return last_of(self.curves)
 
     def final(self, metric: str) -> Estimate | None:
         return self.curves.get(metric, {}).get(self.last)
 
 
+def last_of(curves: Curves) -> int:
+    return next((max(curves[name]) for name in LEADING if name in curves), 0)
+
+
 def samples_of(group: Group, results: list[Result]) -> dict[str, str]:
     """By prompt, at the group's last checkpoint and first seed. From eval.py if it has run, else from training."""
-    run, place = group.sampled or group.runs[0], (group.last, group.best_of)
+    run, examples = group.sampled or group.runs[0], group.own_ends[0] if group.own_ends else group.last
+    place = examples, group.best_of
     if shown := [result for result in results if result.is_shown]:
         rows = [each.row for each in shown if each.run is run and (each.row["examples"], each.row["best_of"]) == place]
         lines = [line for row in rows for line in read_lines(samples_file(run.folder, row))]
     else:
         logged = read_lines(run.folder / SAMPLES)
-        lines = [line for line in logged if line["table"] == "policy_samples" and line["step"] == group.last]
+        lines = [line for line in logged if line["table"] == "policy_samples" and line["step"] == examples]
     return {transcript(line["prompt"]): line["sample"] for line in lines if "sample" in line}
 
 
@@ -205,8 +213,22 @@ def make_groups(runs: list[Run], results: list[Result], renames: dict[str, str],
         label = f"{label} ({seeds[0].folder})" if labels.count(label) > 1 else label
         for n in sorted({1, *(each.row["best_of"] for each in results if each.is_shown and each.run in seeds)}):
             name = label if n == 1 else f"{label}, best of {n}"
-            groups.append(Group(name, seeds, averaged(name, [curves_of(run, results, n) for run in seeds]), n))
+            curves = [curves_of(run, results, n) for run in seeds]
+            stops_early = any(run.checkpoints and read_progress(run.last).ends_early for run in seeds)
+            own_ends = join_ends(curves) if stops_early else []
+            groups.append(Group(name, seeds, averaged(name, curves), n, own_ends))
     return [*start_groups(groups, renames), *groups]
+
+
+def join_ends(seeds: list[Curves]) -> list[int]:
+    """So that each seed counts at its own last checkpoint, that point is copied to the mean of those. Returns them."""
+    ends = list(map(last_of, seeds))
+    mean = round(fmean(ends))
+    for curves, end in zip(seeds, ends, strict=True):
+        for curve in [curve for name, curve in curves.items() if end in curve and " after " not in name]:
+            curve[mean] = curve[end]
+        curves[f"win_rate after {mean}"] = curves.get(f"win_rate after {end}", {})
+    return ends
 
 
 def averaged(label: str, seeds: list[Curves]) -> Curves:

@@ -94,7 +94,8 @@ def unless_deleted(*folders: Path) -> Iterator[None]:
 def claiming(file: Path, record: Row, result: str, free: Sequence[str]) -> Iterator[None]:
     """Keep the file's folder for one command. Once it has its `result`, only the record's `free` keys may differ."""
     output = file.parent
-    if not (file.exists() and list(record)[-1] in read_yaml(file)):  # a user's file may have that name
+    is_ours = file.exists() and list(record)[-1] in read_yaml(file)  # a user's file of that name lacks our last key
+    if not is_ours:
         refuse_if(output.is_file() or any(output.glob("[!.]*")), f"output={output} exists and is not an empty folder")
     output.mkdir(parents=True, exist_ok=True)
     try:

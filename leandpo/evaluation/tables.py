@@ -36,12 +36,19 @@ def results_table(groups: list[Group], results: list[Result]) -> tuple[Rows, str
     metrics = metrics_of(groups)
     rows = [["Run", "Seeds", "Examples", *(COLUMNS[each][0] for each in metrics)]]
     for group in groups:
-        rows.append([group.label, str(len(group.runs) or 1), str(group.last), *(cell(group, each) for each in metrics)])
+        ends = sorted(set(group.own_ends)) or [group.last]
+        examples = f"{ends[0]} to {ends[-1]}" if ends[1:] else str(ends[0])
+        rows.append([group.label, str(len(group.runs) or 1), examples, *(cell(group, each) for each in metrics)])
     caption = "Means ± a 95% confidence interval over prompts, and over seeds where there are several."
     if shown := [result for result in results if result.is_shown]:
         caption += about_samples(max(shown, key=lambda each: (JUDGED in each.estimates, each.row["max_new_tokens"])))
     if "rewards_eval/accuracies" in metrics:
         caption += " Accuracy is on the held-out examples, by each loss's own rewards."
+        accuracies = filter(None, (group.final("rewards_eval/accuracies") for group in groups))
+        if len({each.basis for each in accuracies if each.basis}) > 1:
+            caption += " Those examples are not the same in all rows."
+    if any(len(set(group.own_ends)) > 1 for group in groups):
+        caption += " Seeds that stopped early count at their own last checkpoints."
     if len({reference for group in groups if (kl := group.final("kl")) for reference in kl.basis}) > 1:
         caption += " The KLs are from different references."
     if any(group.best_of > 1 for group in groups):
@@ -101,7 +108,7 @@ def difference_cell(group: Group, baseline: Group, metric: str) -> str:
         say(f"{group.label} has no Δ {heading}: it is not known to have the same {BASES[metric]} as {baseline.label}.")
         return ""
     seeds = [[run.config.seed for run in each.runs] for each in (group, baseline)]
-    gap = difference(ours, theirs, same_seeds=seeds[0] == seeds[1] != [])
+    gap = difference(ours, theirs, same_seeds=bool(seeds[0]) and seeds[0] == seeds[1])
     text = with_margin(gap.mean, gap.margin, digits, sign="+")
     return f"{text}†" if gap.margin and "±" in text and abs(gap.mean) > gap.margin else text
 

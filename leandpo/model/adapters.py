@@ -83,7 +83,7 @@ def find_targets(model: PreTrainedModel, wanted: Any) -> list[str]:
 
 def count_trained(config: DictConfig, skeleton: Any, trains_new_tokens: bool) -> int:
     if not has_adapter(config):
-        return sum(weight.numel() for weight in trained_weights(skeleton, config.model.trainable))
+        return sum(weight.numel() for weight in trained_weights(skeleton, config.model.trainable, trains_new_tokens))
     targets = find_targets(skeleton, config.adapter.target_modules)
     count = sum(config.adapter.r * sum(skeleton.get_submodule(name).weight.shape) for name in targets)
     if config.adapter.train_embeddings or trains_new_tokens:

@@ -15,6 +15,7 @@ from leandpo.files import read_json
 FORMAT_VERSION = 3
 ADAPTER_CONFIG, CHECKPOINT_INFO, LOSS_WEIGHTS = "adapter_config.json", "leandpo.json", "loss.pt"
 FINAL, BEST, UNFINISHED = "LATEST", "BEST", ".unfinished"
+WAS_FINAL = ".was-latest"  # marks the earlier end of a run that was made longer
 BESIDE_THE_MODEL = ("resume/", "policy.pt")  # a finished run does without them
 
 
@@ -37,10 +38,13 @@ class Progress:
         self.updates_on_batch = (self.updates_on_batch + 1) % updates_per_batch
 
     def count_evaluation(self, metric: str, value: float, patience: int) -> bool:
-        """Returns whether it is the best so far."""
+        """Returns whether it is the best so far. A run's end costs no patience, as the run may be made longer."""
         sign = -1 if "loss" in metric else 1
         is_best = self.best is None or sign * value > sign * self.best
-        self.best, self.evaluations_since_best = (value, 0) if is_best else (self.best, self.evaluations_since_best + 1)
+        if is_best:
+            self.best, self.evaluations_since_best = value, 0
+        elif self.at_interval:
+            self.evaluations_since_best += 1
         self.ends_early |= self.evaluations_since_best >= patience
         return is_best
 
@@ -74,6 +78,11 @@ def step_folders(run_dir: Path) -> list[Path]:
     """Oldest first."""
     found = filter(None, (re.fullmatch(r"step-(\d+)(?:-update-(\d+))?", path.name) for path in run_dir.glob("step-*")))
     return [run_dir / each[0] for each in sorted(found, key=lambda each: (int(each[1]), float(each[2] or "inf")))]
+
+
+def prunable_folders(run_dir: Path) -> list[Path]:
+    """By keep_checkpoints. Other runs may have an earlier end as their base or reference."""
+    return [folder for folder in step_folders(run_dir) if not (folder / WAS_FINAL).exists()]
 
 
 def newest_checkpoint(run_dir: Path) -> Path | None:

@@ -71,7 +71,7 @@ def load_scorer(
     if not trainable:
         model.requires_grad_(False)
     elif config.model.trainable:
-        _train_only(model, config.model.trainable)
+        _train_only(model, config.model.trainable, trains_new_tokens)
 
     scorer = _new_scorer(model, precision.compute, config, world)
     vars(scorer)["peft_model"] = peft_model  # not as a submodule, since it holds the model too
@@ -206,9 +206,9 @@ def _grow_vocabulary(model: PreTrainedModel, n_tokens: int) -> None:
             weight.data[n_known:] = weight.data[:n_known].mean(0)
 
 
-def _train_only(model: PreTrainedModel, pattern: str | None = None) -> None:
+def _train_only(model: PreTrainedModel, pattern: str | None = None, has_new_tokens: bool = False) -> None:
     """Never a vision tower, which would get no gradient, but weight decay and optimiser state."""
-    trained = trained_weights(model, pattern)
+    trained = trained_weights(model, pattern, has_new_tokens)
     for weight in model.parameters():
         if weight not in trained:
             weight.requires_grad_(False)

@@ -18,7 +18,7 @@ import shutil
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -48,7 +48,8 @@ from leandpo.model.checkpoint_info import (
     LOSS_WEIGHTS,
     UNFINISHED,
     Progress as Progress,
-    step_folders,
+    prunable_folders,
+    read_progress,
 )
 from leandpo.model.export import Export
 from leandpo.model.weights import Source
@@ -123,7 +124,11 @@ class Writer:
             with open(folder / LOSS_WEIGHTS, "wb") as file:  # so that a full disk is an OSError
                 torch.save(of_loss, file)
         self.write_card(folder, progress, {})
-        (folder / CHECKPOINT_INFO).write_text(json.dumps(self.info | {"progress": asdict(progress)}, indent=2))
+        self.write_info(folder, progress)
+
+    def write_info(self, folder: Path, progress: Progress) -> None:
+        with atomically(folder / CHECKPOINT_INFO) as unfinished:
+            unfinished.write_text(json.dumps(self.info | {"progress": asdict(progress)}, indent=2))
 
     def write_card(self, folder: Path, progress: Progress, metrics: dict[str, float]) -> None:
         trained = f"{progress.updates:,} of the run's {self.n_updates:,} updates, on {progress.examples:,} examples"
@@ -131,7 +136,7 @@ class Writer:
 
     def keep_newest(self) -> None:
         count = self.job.config.keep_checkpoints
-        for folder in step_folders(self.job.run_dir)[:-count] if count else []:
+        for folder in prunable_folders(self.job.run_dir)[:-count] if count else []:
             shutil.rmtree(folder.rename(folder.with_name(UNFINISHED)))  # renamed first, so that it is never half there
 
     def keep_as_best(self, progress: Progress) -> None:
@@ -150,7 +155,8 @@ class Writer:
             with atomically(folder / "policy.pt", folder / "policy.tmp") as unfinished, open(unfinished, "wb") as file:
                 torch.save({"step_idx": progress.examples, "state": weights, "metrics": metrics}, file)
         self.write_card(folder, progress, metrics)
-        changed = [model_card.FILE, "policy.pt"] if weights else [model_card.FILE]
+        self.write_info(folder, replace(read_progress(folder), ends_early=progress.ends_early))  # known only now
+        changed = [model_card.FILE, CHECKPOINT_INFO, *(["policy.pt"] if weights else [])]
         checksums.write(folder, checksums.read(folder) | checksums.of_files(folder, changed))
         return folder.rename(folder.with_name(FINAL))
 

@@ -70,8 +70,7 @@ def check_config(config: DictConfig) -> None:
     refuse_if(not 0 < rate <= 1, "reference_update.rate must be above 0 and at most 1")
     refuse_if(rate < 1 and not moves(config), "reference_update.rate does nothing without reference_update.every")
     if metric := config.early_stopping.metric:
-        problem = "early_stopping.metric needs held-out examples and a metric of theirs, such as loss/eval"
-        refuse_if("eval" not in str(metric) or not config.n_eval_examples, problem)
+        refuse_if("eval" not in str(metric), "early_stopping.metric must be an evaluation's, such as loss/eval")
     if is_lora:
         refuse_if(config.model.trainable, "model.trainable is for full training: set adapter.target_modules instead")
         refuse_if(config.adapter.alpha == 0, "adapter.alpha=0 would switch the adapter off")
@@ -147,8 +146,11 @@ def check_new_run(config: DictConfig, checked: Checked) -> None:
     if config.model.policy_dtype == "bfloat16" and not has_adapter(config):
         advice = "For mixed precision, set model.fsdp_policy_mp=bfloat16 in place of model.policy_dtype=bfloat16"
         raise UserError(f"bfloat16 weights would round most updates away. {advice}")
-    if config.early_stopping.metric == "loss/eval" and build_loss(config.loss).is_policy_gradient:
-        raise UserError("a policy gradient's loss says nothing of the model: set early_stopping.metric=reward/eval")
+    if (loss := build_loss(config.loss)).is_policy_gradient:
+        if config.early_stopping.metric == "loss/eval":
+            raise UserError("a policy gradient's loss says nothing of the model: set early_stopping.metric=reward/eval")
+        if config.online.updates_per_batch > 1 and not loss.takes_stale_samples:
+            raise UserError(f"loss={config.loss.name} needs fresh samples: for online.updates_per_batch, use loss=grpo")
     if checked.needs.own_samples and not is_online(config):
         wanted = "online.n_samples and a reward" if checked.needs.reward else "online.n_samples=1"
         raise UserError(f"loss={config.loss.name} needs the policy's own samples: set {wanted}")
@@ -216,5 +218,5 @@ def _trains_new_tokens(
     has_margin = n_predicted < len(tokenizer) and n_predicted < embeddings.num_embeddings
     if has_margin and len(tokenizer) > len(vocabulary_of(source) or tokenizer):
         raise no_new_tokens(model)
-    known = vocabulary_of(source) if has_adapter(config) else None
+    known = vocabulary_of(source) if has_adapter(config) or config.model.trainable else None
     return len(tokenizer) > (len(known) if known else source.config().get_text_config().vocab_size)

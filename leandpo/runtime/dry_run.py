@@ -23,7 +23,7 @@ from transformers.pytorch_utils import Conv1D
 
 from leandpo import devices
 from leandpo.architecture import cached_per_token, find_blocks, head_of, head_sizes, language_weights, recurrent_layers
-from leandpo.batching import Schedule, is_online, split_evenly
+from leandpo.batching import Schedule, in_batches, is_online, split_evenly
 from leandpo.data.prepared import PreparedData
 from leandpo.devices import CHUNK_TOKENS, has_fixed_shapes
 from leandpo.errors import UserError, refuse_if
@@ -327,8 +327,7 @@ class Planner:
         heaviest = heapq.nlargest(N_BATCHES, batches, key=lambda batch: tokens[batch].sum())
         heaviest += heapq.nlargest(N_BATCHES, batches, key=lambda batch: tokens[batch].max())
         self.heaviest = [data.train.lengths_of(batch.tolist()) for batch in heaviest]
-        held_out, size = data.eval.lengths_of(range(len(data.eval))), config.eval_batch_size
-        self.evaluated = [held_out[start : start + size] for start in range(0, len(held_out), size)]
+        self.evaluated = in_batches(data.eval.lengths_of(range(len(data.eval))), config.eval_batch_size)
 
     def plan(self) -> Plan:
         config, memory = self.config, self.memory_with([])

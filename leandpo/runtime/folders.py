@@ -27,9 +27,9 @@ from leandpo.model.checkpoint_info import (
     CHECKPOINT_INFO,
     moved_along,
     newest_checkpoint,
+    prunable_folders,
     read_progress,
     remove_unfinished,
-    step_folders,
 )
 from leandpo.model.precision import Precision
 from leandpo.optimizers import optimizer_copies
@@ -179,7 +179,7 @@ def bytes_to_write(
 
 def check_room(config: DictConfig, skeleton: Any, trains_new_tokens: bool, schedule: Schedule, run_dir: Path) -> None:
     """Say what the run will write, and refuse it now if it would fill the disk later."""
-    n_trained, n_existing = count_trained(config, skeleton, trains_new_tokens), len(step_folders(run_dir))
+    n_trained, n_existing = count_trained(config, skeleton, trains_new_tokens), len(prunable_folders(run_dir))
     n_saves = count_saves(schedule, config.eval_every, read_progress(newest_checkpoint(run_dir)).examples)
     needed, least = (
         bytes_to_write(config, n_trained, n_saves, keep, n_existing, skeleton.num_parameters() - n_trained)

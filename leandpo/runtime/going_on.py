@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from leandpo import migrate
 from leandpo.batching import Schedule, Start
@@ -11,7 +11,14 @@ from leandpo.checksums import stable_hash
 from leandpo.data.prepared import PreparedData
 from leandpo.errors import CannotResume, UserError
 from leandpo.loss_config import build_loss
-from leandpo.model.checkpoint_info import CHECKPOINT_INFO, FINAL, check_whole, newest_checkpoint, read_progress
+from leandpo.model.checkpoint_info import (
+    CHECKPOINT_INFO,
+    FINAL,
+    WAS_FINAL,
+    check_whole,
+    newest_checkpoint,
+    read_progress,
+)
 from leandpo.optimizers import count_warmup
 from leandpo.reference import moves
 from leandpo.runtime.folders import read_config, with_paths_found
@@ -27,6 +34,9 @@ def lengthen(config: DictConfig, saved: DictConfig, schedule: Schedule, checkpoi
     _fix_warmup(config, saved, schedule.epoch_size)
     progress = read_progress(checkpoint)
     if progress.examples in schedule.examples_seen():
+        if checkpoint.name == FINAL:
+            (checkpoint / WAS_FINAL).touch()
+            print(f"Its end is kept as {progress.folder_name}, for any run that started from it.")
         return checkpoint.rename(checkpoint.with_name(progress.folder_name))
     kept = checkpoint.rename(checkpoint.with_name(f"ended-at-{progress.examples}"))
     before = newest_checkpoint(kept.parent)
@@ -98,8 +108,11 @@ def start_from(config: DictConfig, parent: DictConfig, data: PreparedData) -> St
     position = began.position + progress.examples - began.examples if is_same_data else 0
     if position % len(data.train):
         _keep(config, parent, ["seed", "shuffle"])
-    still_due = -progress.updates_on_batch % config.online.updates_per_batch
-    if (n_left := Schedule.of(config, len(data.train)).n_examples - position) < 0 or not n_left + still_due:
+    if OmegaConf.select(config, "run_info.repeats") and (then := Start.of(config).examples) != progress.examples:
+        raise UserError(f"{checkpoint} had seen {then} examples when that run began: set resume_from to step-{then}")
+    still_due = -progress.updates_on_batch % config.online.updates_per_batch  # to the batch under way
+    n_left = Schedule.of(config, len(data.train)).n_examples - position
+    if n_left < 0 or n_left == still_due == 0:
         raise CannotResume(f"{checkpoint} has trained on all that n_epochs and n_examples ask for", _longer(config))
     if is_same_data:
         _fix_warmup(config, parent, len(data.train))
@@ -108,7 +121,8 @@ def start_from(config: DictConfig, parent: DictConfig, data: PreparedData) -> St
 
     # Without its seed, so that the report averages the children of runs that it would average.
     setup = {**without_places(settings_of(parent)), "seed": None}, dict(parent.run_info.fingerprints), began.parent
-    keeps_best = is_same_data and checkpoint.name != FINAL and config.early_stopping == parent.early_stopping
+    is_same_measure = is_same_data and not differing(config, parent, ["early_stopping", "loss", "online"])
+    keeps_best = is_same_measure and checkpoint.name != FINAL
     return Start(progress.updates + still_due, progress.examples, position, keeps_best, f"{stable_hash(setup):016x}")
 
 

@@ -11,16 +11,24 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from omegaconf import DictConfig, OmegaConf, open_dict
 from transformers import PreTrainedTokenizerBase
 
 from leandpo import checksums, console, provenance
 from leandpo.batching import Schedule, Start, is_online
 from leandpo.data.prepared import PROMPTS, PreparedData
-from leandpo.data.prompts import HELD_OUT, TRAINED
+from leandpo.data.prompts import HELD_OUT, TRAINED, kept_prompts
 from leandpo.errors import CannotResume, UserError, refuse_if
 from leandpo.files import atomically
-from leandpo.model.checkpoint_info import BESIDE_THE_MODEL, FINAL, check_whole, newest_checkpoint, read_progress
+from leandpo.model.checkpoint_info import (
+    BESIDE_THE_MODEL,
+    FINAL,
+    check_whole,
+    checkpoint_info,
+    newest_checkpoint,
+    read_progress,
+)
 from leandpo.model.weights import Source, check_base
 from leandpo.provenance import Code
 from leandpo.redaction import learn_secrets, redacted_tree
@@ -80,15 +88,22 @@ def make_job(
     if is_finished:
         print(f"The run in {run_dir} has already finished.")
         return None
-    for kind in {"start weights", "reference"} & sources.keys() & set(parent.run_info.fingerprints if parent else ()):
-        problem = f"the run of {config.resume_from} had other weights as its {kind}: name what it began with"
-        refuse_if(not sources[kind].has_fingerprint(parent.run_info.fingerprints[kind]), problem)
+    for kind in ("start weights", "reference") if parent else ():
+        if kind in sources and (known := parent.run_info.fingerprints.get(kind)):
+            problem = f"the run of {config.resume_from} had other weights as its {kind}: name what it began with"
+            refuse_if(not sources[kind].has_fingerprint(known), problem)
     start = start_from(config, parent, data) if parent else Start.of(saved or config)
     schedule = replace(Schedule.of(config, len(data.train)), start=start)
     check_room(config, checked.skeletons[policy], checked.trains_new_tokens, schedule, run_dir)
     if is_longer and checkpoint:
-        examples = read_progress(checkpoint := lengthen(config, saved, schedule, checkpoint)).examples
+        refuse_if(config.debug, f"debug=true saves nothing, so it cannot make {run_dir} longer")
+        checkpoint = lengthen(config, saved, schedule, checkpoint)
+        examples = read_progress(checkpoint).examples
+    trained_before = _trained_before(run_dir, examples, [policy.base, policy.adapter, parent_checkpoint(config)])
+    data = data.evaluated_without(trained_before)
+    refuse_if(config.early_stopping.metric and not data.eval, "early_stopping.metric needs held-out examples")
     _record(config, parent or saved, data, checked, examples, start)
+    _record_prompts(run_dir, data, trained_before)
     checkpoint = checkpoint or parent_checkpoint(config)
 
     print(f"Run folder: {run_dir}")
@@ -204,9 +219,24 @@ def _record(config: DictConfig, saved: Any, data: PreparedData, checked: Checked
     with atomically(run_dir / "config.yaml") as unfinished:  # first, as it marks the other files as ours
         OmegaConf.save(redacted_tree(OmegaConf.to_container(config)), unfinished)
     provenance.record_start(run_dir, code, checked.diff, examples, revisions)
-    if data.entry and f"{PROMPTS}/{HELD_OUT}" in data.sums:  # evaluation then needs neither the data nor its loader
-        for name in (HELD_OUT, TRAINED):
-            with atomically(run_dir / name) as unfinished:
-                shutil.copyfile(data.entry / PROMPTS / name, unfinished)
-        checksums.write(run_dir, {name: data.sums[f"{PROMPTS}/{name}"] for name in (HELD_OUT, TRAINED)})
     console.copy_to(run_dir)
+
+
+def _trained_before(run_dir: Path, examples: int, models: list[Any]) -> set[int]:
+    """The ids of the prompts that the run has trained on, or at its start, the runs that saved these models."""
+    runs = {run_dir} if examples else set()
+    for model in [] if examples else map(Path, filter(None, models)):
+        if info := checkpoint_info(model):  # a copy names its run
+            runs |= {model.parent, Path(info.get("run_dir") or model.parent)}
+    return set().union(*(sides[1] for sides in map(kept_prompts, runs) if sides))
+
+
+def _record_prompts(run_dir: Path, data: PreparedData, trained_before: set[int]) -> None:
+    """Evaluation then needs neither the data, nor its loader, nor the runs that led to this one."""
+    if not (data.entry and f"{PROMPTS}/{HELD_OUT}" in data.sums):
+        return
+    with atomically(run_dir / HELD_OUT) as unfinished:
+        shutil.copyfile(data.entry / PROMPTS / HELD_OUT, unfinished)
+    with atomically(run_dir / TRAINED) as unfinished, open(unfinished, "wb") as file:
+        np.save(file, np.union1d(np.load(data.entry / PROMPTS / TRAINED), np.array(list(trained_before), np.int64)))
+    checksums.write(run_dir, checksums.of_files(run_dir, [HELD_OUT, TRAINED]))

@@ -31,7 +31,7 @@ from leandpo.files import atomically, flush, sound_lines
 from leandpo.loss_api import Loss, Needs
 from leandpo.model.adapters import has_adapter
 from leandpo.model.precision import Precision
-from leandpo.optimizers import count_warmup
+from leandpo.optimizers import count_warmup, learning_rate
 from leandpo.parallel import World, gather_by_example
 from leandpo.redaction import redacted, redacted_tree
 
@@ -84,6 +84,9 @@ def describe_run(config: DictConfig, world: World, batches: Batches) -> None:
     n_warmup = count_warmup(config, len(batches))
     warmup = f"after a warm-up of {n_warmup:,} update{'s' * (n_warmup > 1)}" if n_warmup else "with no warm-up"
     world.say(f"Learning rate: {config.lr:g} for {config.optimizer}, {config.lr_schedule} {warmup}.")
+    if 0 < start.updates < len(batches):
+        first = learning_rate(config, start.updates, len(batches))
+        world.say(f"That counts the {start.updates:,} earlier updates, so this run's first rate is {first:.3g}.")
 
 
 def describe_parameters(config: DictConfig, model: PreTrainedModel, loss: Loss) -> str:

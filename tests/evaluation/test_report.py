@@ -156,6 +156,7 @@ def test_other_responses_to_the_same_prompts_are_another_test(sweep, run, pairs,
     table, differences = tables_of(sweep / "a0", other, baseline="dpo")
     assert sum(label.startswith("start (") for label in table) == 2 and "±" in differences["ipo"]["Δ Reward"]
     assert table["dpo"]["Win rate"] and table["ipo"]["Win rate"] == differences["ipo"]["Δ Accuracy"] == ""
+    assert "examples are not the same in all rows" in (sweep / "report/results.md").read_text()
     evaluate(other, RULE, f"datasets=[{pairs}]")
     assert "±" in tables_of(sweep / "a0", other, baseline="dpo")[1]["ipo"]["Δ Win rate"]
     evaluate(sweep / "b0", RULE, "seed=1", "include_start=true")

@@ -14,6 +14,8 @@ from scoring import plain_sample
 
 import trainers
 from leandpo.errors import UserError
+from leandpo.evaluation.results import training_curves
+from leandpo.evaluation.runs import open_run
 from leandpo.list_losses import Distill
 from leandpo.lists import ListOutput
 
@@ -149,6 +151,12 @@ def test_dapo_learns_nothing_where_no_sample_finishes(online, run, tiny):
 def test_the_learning_rate_counts_every_update(online, run):
     rates = run(*online, "online.updates_per_batch=2", "lr_schedule=linear").series("lr")
     assert rates == pytest.approx([LR, 0.75 * LR, 0.5 * LR, 0.25 * LR])
+
+
+def test_a_training_curve_shows_each_batch_while_its_samples_are_fresh(online, run):
+    actual = run(*online, "online.updates_per_batch=3")
+    curve = training_curves(open_run(actual.folder))["loss/train"]
+    assert [point.mean for point in curve.values()] == actual.series("loss/train")[::3]
 
 
 def stopping_in_a_batch(job):

@@ -8,20 +8,23 @@ import sys
 import helpers
 import pytest
 import torch
+from evaluating import evaluate, write_rows
 from plain_training import TWO_ACCUMULATED
 from resuming import assert_identical, cut_back
+from scripts import Script
 from stored_runs import table_of
 
 import trainers
 from leandpo.errors import UserError
 from leandpo.evaluation.runs import find_runs
+from repeat import prepare_repeat
 
 ADAM = ["optimizer=AdamW", "lr=2e-3", "+optimizer_kwargs.eps=1e-3", "eval_every=4", "batch_size=4"]
 ONLINE = ["online.n_samples=3", "online.max_new_tokens=4", "online.reward_function=rules.length", "loss=rloo"]
 KINDS = {
     "full": [],
     "lora": ["adapter=lora"],
-    "online": [*ONLINE, "online.updates_per_batch=2"],
+    "online": [*ONLINE, "loss=grpo", "loss.beta=0.1", "online.updates_per_batch=2"],
     "moving reference": ["reference_update.every=2", "reference_update.rate=0.5"],
 }
 
@@ -53,6 +56,48 @@ def test_a_finished_run_goes_on_as_if_it_had_been_longer(short, long, run):
     assert_ends_alike(longer, unbroken)
     assert longer.series("loss/train") == unbroken.series("loss/train")
     assert len(list(folder.glob("ended-at-*"))) == (short[-1] in ("n_examples=10", "n_examples=3"))
+
+
+def test_the_samples_do_not_depend_on_prompts_that_come_later(run, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": f"{n} " + "the " * (9 - n)} for n in range(8)])
+    options = [*ADAM, *ONLINE, f"datasets=[{data}]", "online.max_new_tokens=null", "max_length=24", "shuffle=false"]
+    short, long = (run(*options, "n_eval_examples=0", f"n_examples={n}") for n in (4, 8))
+    assert short.series("grad_norm") == long.series("grad_norm")[:1]
+
+
+def test_a_longer_run_keeps_its_first_end_for_the_runs_that_stand_on_it(run, tmp_path):
+    options = [*ADAM, "keep_checkpoints=1", f"local_run_dir={tmp_path / 'first'}"]
+    end = run(*options, "n_examples=4").weights()
+    child = run(*ADAM, "n_examples=15", f"resume_from={tmp_path / 'first/LATEST'}")
+    with pytest.raises(UserError, match="debug=true saves nothing"):
+        run(*options, "debug=true")
+    assert helpers.relative_error(run(*options).weights("step-4"), end) == 0
+    assert sorted(path.name for path in tmp_path.glob("first/step-*")) == ["step-12", "step-4"]
+    (_, _, *again), _ = prepare_repeat(child.folder, tmp_path / "again", [], its_code=False)
+    assert "set resume_from to step-4" in Script(again).error()
+    assert Script([*again, f"resume_from={tmp_path / 'first/step-4'}"]).wait().status == 0
+    assert_ends_alike(helpers.Run(tmp_path / "again"), child)
+
+
+@pytest.mark.parametrize("key, more", [("resume_from", []), ("model.archive", []), ("model.archive", ONLINE)], ids=str)
+def test_what_an_earlier_run_trained_on_is_never_evaluated_on(key, more, run, pairs, tmp_path):
+    """Not even once that run is gone."""
+    rows, new = helpers.Run(pairs).read("train.jsonl"), helpers.Run(pairs).read("test.jsonl")
+    for name, test in {"mixed": rows[:6] + new[:2], "clean": new[:2]}.items():
+        (tmp_path / name).mkdir()
+        write_rows(tmp_path / name / "train.jsonl", new[2:]), write_rows(tmp_path / name / "test.jsonl", test)
+    parent = run(*ADAM, "n_examples=4").folder
+    options = [*ADAM, *more, "n_epochs=3", f"{key}={parent}/LATEST"]
+    mixed, clean = (run(*options, f"datasets=[{tmp_path / name}]") for name in ("mixed", "clean"))
+    assert mixed.read("by_example.jsonl") == clean.read("by_example.jsonl") != []
+    (parent / "trained_ids.npy").unlink()
+    resumed = run(
+        *options,
+        f"datasets=[{tmp_path / 'mixed'}]",
+        cut_back(mixed, 10 if key == "resume_from" else 6, tmp_path / "cut"),
+    )
+    assert resumed.read("by_example.jsonl") == clean.read("by_example.jsonl")
+    assert evaluate(resumed.folder, "last_only=true")[0]["n_prompts"] == 2
 
 
 def test_a_longer_run_keeps_its_warm_up_through_a_resume(run, tmp_path):
@@ -92,13 +137,15 @@ class Noting(trainers.BasicTrainer):
             file.writelines(json.dumps(example.prompt) + "\n" for example in batch)
 
 
-def test_a_child_goes_on_at_the_same_place_or_on_other_data_from_their_start(run, tmp_path):
+def test_a_child_goes_on_at_the_same_place_or_on_other_data_from_their_start(run, tmp_path, capsys):
     options = [*ADAM, "trainer._target_=test_going_on.Noting", "n_epochs=2"]
     parent = run(*options)
     options.append(f"resume_from={parent.folder / 'step-8'}")
     child = run(*options, "batch_size=5", "lr=1e-3")
     assert child.read("seen.jsonl") == parent.read("seen.jsonl")[8:] and child.series("lr") == [1e-3] * 5
-    other = run(*options, f"datasets=[{helpers.write_pairs(tmp_path, 6, 2, longest=3)}]", "n_epochs=1")
+    data = helpers.write_pairs(tmp_path, 6, 2, longest=3)
+    other = run(*options, f"datasets=[{data}]", "n_epochs=1", "lr_schedule=linear")
+    assert other.series("lr")[0] == 1e-3 and "first rate is 0.001." in capsys.readouterr().out.rpartition("Going on")[2]
     assert len(set(map(tuple, other.read("seen.jsonl")))) == 6
     assert [other.series(f"counters/{name}")[-1] for name in ("updates", "examples")] == [4, 14]
 
@@ -201,6 +248,40 @@ def test_the_first_end_of_a_longer_run_costs_no_patience(run):
     assert_ends_alike(longer, run(*options))
 
 
+def test_the_first_end_of_a_longer_run_may_stay_the_best(run):
+    options = [*ADAM, "eval_every=100", "trainer._target_=test_going_on.Scripted", "early_stopping.metric=own/eval"]
+    longer = run(*options, "n_examples=12", f"local_run_dir={run(*options, 'n_examples=8').folder}")
+    assert helpers.relative_error(longer.weights("BEST"), longer.weights("step-8")) == 0
+
+
+def test_under_another_loss_early_stopping_begins_again(run):
+    options = [*ADAM, "early_stopping.metric=loss/eval"]
+    child = run(*options, "loss=ipo", f"resume_from={run(*options).folder / 'step-8'}")
+    assert (child.folder / "BEST").exists()
+
+
+def test_after_an_early_stop_the_advice_asks_for_no_more_data(run, monkeypatch):
+    options = [*ADAM, "eval_every=1", "trainer._target_=test_going_on.Scripted", "early_stopping.metric=own/eval"]
+    folder = run(*options, "early_stopping.patience=1").folder
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    with pytest.raises(UserError, match=r"train.py resume_from=\S+ local_run_dir="):
+        run(*options, "early_stopping.patience=2", f"local_run_dir={folder}")
+
+
+class EndsByItsSeed(trainers.BasicTrainer):
+    def observe_update(self, batch, metrics):
+        if self.progress.updates > self.config.seed:
+            self.end_early()
+
+
+def test_in_the_report_seeds_that_stop_early_count_at_their_own_ends(run, tmp_path):
+    runs = [run(*ADAM, "trainer._target_=test_going_on.EndsByItsSeed", f"seed={seed}") for seed in (0, 2)]
+    kls = [evaluate(each.folder, "last_only=true", "include_start=true")[-1]["kl"] for each in runs]
+    (row,) = table_of([each.folder for each in runs], tmp_path / "report")
+    assert row["Examples"] == "4 to 12" and float(row["KL"].split()[0]) == pytest.approx(sum(kls) / 2, abs=0.005)
+    assert sum(kls) > 0.1 and "| dpo |" in (tmp_path / "report/samples.md").read_text()
+
+
 def test_a_metric_that_no_evaluation_gives_is_refused(run):
     with pytest.raises(UserError, match="Did you mean rewards_eval/accuracies"):
         run("early_stopping.metric=rewards_eval/accuracy")
@@ -264,6 +345,15 @@ def test_only_the_matching_weights_train(layout, run, tiny, tmp_path):
     assert_identical(run(*options, cut_back(unbroken, 8, tmp_path / "cut")), unbroken)
 
 
+@pytest.mark.parametrize("vocab_size", [289, 320], ids=["grown", "with spare rows"])
+def test_new_tokens_are_learnt_whatever_else_is_trained(vocab_size, run, tiny):
+    options = [f"model.name_or_path={tiny(vocab_size=vocab_size)}", "model.chat_template=chatml", "loss=sft"]
+    part, whole = run(*options, "n_examples=7", "model.trainable=mlp"), run(*options, "n_examples=7")
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):
+        assert torch.allclose(part.weights()[name], whole.weights()[name], atol=1e-6)
+    assert whole.series("tflops_per_second") and not part.series("tflops_per_second")
+
+
 @pytest.mark.parametrize(
     "options, message",
     [
@@ -271,7 +361,9 @@ def test_only_the_matching_weights_train(layout, run, tiny, tmp_path):
         (["model.trainable='('"], "not a regular expression"),
         (["model.trainable=mlp", "adapter=lora"], "adapter.target_modules"),
         (["optimizer=os.getcwd"], "unknown optimizer"),
-        (["early_stopping.metric=loss/train"], "needs held-out examples"),
+        (["early_stopping.metric=loss/train"], "must be an evaluation's"),
+        (["early_stopping.metric=loss/eval", "n_eval_examples=0"], "needs held-out examples"),
+        ([*ONLINE, "online.updates_per_batch=2"], "needs fresh samples"),
     ],
     ids=str,
 )
