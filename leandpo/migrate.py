@@ -146,6 +146,11 @@ def shuffles_twice(data: PreparedData) -> bool:
     return data.rules < RULES_VERSION
 
 
+def records_earlier_runs(data: PreparedData) -> bool:
+    """Whether a run may add their ids to its own. `_find_prompts` knows an online run's old tokens by those."""
+    return data.rules == RULES_VERSION
+
+
 def sides_from_data(
     config: DictConfig, run_dir: Path, datasets: list[Splits], encoder: Encoder, cache_dir: Path
 ) -> tuple[list[Prompt], set[int]]:

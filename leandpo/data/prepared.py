@@ -110,21 +110,22 @@ class PreparedData:
     rules: int = RULES_VERSION
     has_chats: bool = False  # whether the chat template wrote any example
     has_texts: bool = False  # whether any is plain text
-    eval_ids: Sequence[int] = ()  # of the prompts of `eval`
+    eval_ids: Sequence[int] = ()  # each prompt's in the table of `eval`, which may hold more than are evaluated
     sample_tokens: int = 0  # online, the most new tokens in a sample
 
     @classmethod
     def at(cls, entry: Path, digest: str, n_eval: int, **more: Any) -> "PreparedData":
+        n_eval = min(n_eval, len(Examples(entry / "eval.npy")))
         train, held_out = Examples(entry / "train.npy"), Examples(entry / "eval.npy", list(range(n_eval)))
         return cls(train, held_out, f"{digest}-{n_eval}", entry, checksums.read(entry), **more)
 
     def evaluated_without(self, ids: set[int]) -> "PreparedData":
-        """These prompts. The fingerprint stays, as it is that of the data."""
-        if ids.isdisjoint(self.eval_ids):
+        """Other held-out examples take the place of these prompts'. The fingerprint stays, as it is the data's."""
+        if not (n_seen := sum(prompt in ids for prompt in self.eval_ids[: len(self.eval)])):
             return self
-        rows = [row for row, prompt in enumerate(self.eval_ids) if prompt not in ids]
-        print(f"{len(self.eval) - len(rows):,} evaluation examples are left out: an earlier run trained on them.")
-        return replace(self, eval=Examples(self.eval.table_path, rows), eval_ids=[self.eval_ids[row] for row in rows])
+        rows = [row for row, prompt in enumerate(self.eval_ids) if prompt not in ids][: len(self.eval)]
+        print(f"Evaluation has {len(rows):,} examples, without {n_seen:,} that an earlier run trained on.")
+        return replace(self, eval=Examples(self.eval.table_path, rows))
 
     @property
     def longest_response(self) -> int:
@@ -151,8 +152,7 @@ def prepare(datasets: Sequence[Splits], encoder: Encoder, wanted: Wanted, n_eval
     entry = cache_dir.resolve() / "tokens" / f"v1-{short_hash(ascii(key).encode())}"
     was_there = build_once(entry, partial(build, datasets=datasets, encoder=encoder, wanted=wanted))
     summary = read_json(entry / "report.json")
-    eval_ids = summary["eval_ids"][:n_eval]
-    data = PreparedData.at(entry, summary["digest"], len(eval_ids), eval_ids=eval_ids, **summary["forms"])
+    data = PreparedData.at(entry, summary["digest"], n_eval, eval_ids=summary["eval_ids"], **summary["forms"])
     counts = f"{len(data.train):,} training and {len(data.eval):,} evaluation examples"
     print(*summary["report"], sep="\n")
     print(f"Data: {counts}, {'read from' if was_there else 'tokenised into'} {entry}", flush=True)

@@ -135,7 +135,8 @@ def kept_prompts(run_dir: Path) -> Sides | None:
     if not ((run_dir / HELD_OUT).exists() and (run_dir / checksums.FILE).exists()):
         return None
     if damaged := checksums.find_damage(run_dir):
-        return print(f"{damaged} is damaged, so it is not used.")
+        print(f"{damaged} is damaged, so it is not used.")
+        return None
     return load_prompts(run_dir)
 
 

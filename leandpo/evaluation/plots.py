@@ -75,8 +75,10 @@ def lines_of(group: Group) -> Iterator[tuple[str, str, str, XY]]:
     kls, rewards = curves.get("kl", {}), curves.get("reward", {})
     if both := [(kls[examples], rewards[examples]) for examples in kls if examples in rewards]:
         yield "frontier_checkpoints", KL_AXIS, "Reward", both
-    for metric in filter(curves.get, AXES):
-        yield metric.replace("/", "_"), "Examples seen", AXES[metric], list(thinned(curves[metric]))
+    reached = min(group.own_ends, default=math.inf)  # by all its seeds
+    for metric in AXES:
+        if curve := {examples: y for examples, y in curves.get(metric, {}).items() if examples <= reached}:
+            yield metric.replace("/", "_"), "Examples seen", AXES[metric], list(thinned(curve))
 
 
 def thinned(curve: dict[int, Estimate]) -> Iterator[tuple[Estimate, Estimate]]:

@@ -149,6 +149,8 @@ def training_curves(run: Run) -> Curves:
     for record in read_lines(file):
         columns = by_example.get(examples := record["counters/examples"], {})
         for name, mean in record.items():
+            if not isinstance(mean, int | float):  # a fork may log text
+                continue
             column, found = name.replace("_eval/", "/").removesuffix("/eval"), Estimate(mean)
             if column != name and have_mean(values := columns.get(column, []), mean):
                 found = estimate(values, columns["counters/prompt"], bounds_of(name, values))
@@ -167,7 +169,7 @@ class Group:
     runs: Sequence[Run]  # in the order of their seeds. A start model has none
     curves: Curves
     best_of: int = 1
-    own_ends: Sequence[int] = ()  # each seed's last checkpoint, where some stopped early
+    own_ends: Sequence[int] = ()  # under early stopping, each seed's last evaluated checkpoint
     sampled: Run | None = None  # of a start model: the run that has its samples
 
     @property
@@ -214,10 +216,13 @@ def make_groups(runs: list[Run], results: list[Result], renames: dict[str, str],
         for n in sorted({1, *(each.row["best_of"] for each in results if each.is_shown and each.run in seeds)}):
             name = label if n == 1 else f"{label}, best of {n}"
             curves = [curves_of(run, results, n) for run in seeds]
-            stops_early = any(run.checkpoints and read_progress(run.last).ends_early for run in seeds)
-            own_ends = join_ends(curves) if stops_early else []
+            own_ends = join_ends(curves) if any(map(stops_early, seeds)) else []
             groups.append(Group(name, seeds, averaged(name, curves), n, own_ends))
     return [*start_groups(groups, renames), *groups]
+
+
+def stops_early(run: Run) -> bool:
+    return bool(run.checkpoints and (run.config.early_stopping.metric or read_progress(run.last).ends_early))
 
 
 def join_ends(seeds: list[Curves]) -> list[int]:

@@ -48,7 +48,7 @@ def results_table(groups: list[Group], results: list[Result]) -> tuple[Rows, str
         if len({each.basis for each in accuracies if each.basis}) > 1:
             caption += " Those examples are not the same in all rows."
     if any(len(set(group.own_ends)) > 1 for group in groups):
-        caption += " Seeds that stopped early count at their own last checkpoints."
+        caption += " Under early stopping, each seed counts at its own last evaluated checkpoint."
     if len({reference for group in groups if (kl := group.final("kl")) for reference in kl.basis}) > 1:
         caption += " The KLs are from different references."
     if any(group.best_of > 1 for group in groups):

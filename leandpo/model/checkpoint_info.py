@@ -29,6 +29,7 @@ class Progress:
     eval_metrics: dict[str, float] = field(default_factory=dict)  # of the last evaluation
     at_interval: bool = False  # whether eval_every asks for an evaluation here, and not only the run's end
     best: float | None = None  # of early_stopping.metric
+    to_beat: float | None = None  # the best at an interval. Patience goes by these alone, as in one longer run
     evaluations_since_best: int = 0
     ends_early: bool = False
 
@@ -38,11 +39,12 @@ class Progress:
         self.updates_on_batch = (self.updates_on_batch + 1) % updates_per_batch
 
     def count_evaluation(self, metric: str, value: float, patience: int) -> bool:
-        """Returns whether it is the best so far. A run's end costs no patience, as the run may be made longer."""
+        """Returns whether it is the best so far."""
         sign = -1 if "loss" in metric else 1
         is_best = self.best is None or sign * value > sign * self.best
-        if is_best:
-            self.best, self.evaluations_since_best = value, 0
+        self.best = value if is_best else self.best
+        if self.at_interval and (self.to_beat is None or sign * value > sign * self.to_beat):
+            self.to_beat, self.evaluations_since_best = value, 0
         elif self.at_interval:
             self.evaluations_since_best += 1
         self.ends_early |= self.evaluations_since_best >= patience

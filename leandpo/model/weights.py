@@ -20,7 +20,15 @@ from leandpo.chat_template import adopt_stop_tokens
 from leandpo.data.tokenization import Tokenizer, load_tokenizer
 from leandpo.errors import UserError, refuse_if
 from leandpo.files import read_json
-from leandpo.model.checkpoint_info import ADAPTER_CONFIG, BESIDE_THE_MODEL, CHECKPOINT_INFO, AdapterBase, check_whole
+from leandpo.model.checkpoint_info import (
+    ADAPTER_CONFIG,
+    BESIDE_THE_MODEL,
+    CHECKPOINT_INFO,
+    FINAL,
+    WAS_FINAL,
+    AdapterBase,
+    check_whole,
+)
 
 PEFT_PREFIX = "base_model.model."  # of the names in peft's files
 
@@ -206,6 +214,7 @@ def _under_adapter(adapter: Path, name: str | None, trust_remote_code: bool) -> 
 
 
 def _base_at(own: AdapterBase, adapter: Path, name: str | None, trust_remote_code: bool) -> Source:
+    own = replace(own, archive=_as_earlier_end(own, trust_remote_code) or own.archive)
     archive = own.archive if own.archive and Path(own.archive).exists() else None
     is_gone = archive != own.archive or (not archive and is_missing_folder(own.name or ""))
     if is_gone and (name is None or (own.archive and not own.fingerprint)):
@@ -216,6 +225,18 @@ def _base_at(own: AdapterBase, adapter: Path, name: str | None, trust_remote_cod
         downloaded = try_to_load_from_cache(own.name, "config.json", revision=own.revision)  # the hub has moved on
         return replace(base, base=str(Path(downloaded).parent)) if isinstance(downloaded, str) else base
     return base
+
+
+def _as_earlier_end(own: AdapterBase, trust_remote_code: bool) -> str | None:
+    """A run that was made longer has its old LATEST under another name."""
+    run_dir, _, file = (own.archive or "").rpartition(f"/{FINAL}")
+    if not (run_dir and own.fingerprint):
+        return None
+    for mark in sorted(Path(run_dir).glob(f"*/{WAS_FINAL}")):
+        with suppress(UserError):  # it is damaged, or lacks that file
+            if find_weights(end := f"{mark.parent}{file}", None, trust_remote_code).has_fingerprint(own.fingerprint):
+                return end
+    return None
 
 
 def has_tokenizer(name: str) -> bool:

@@ -70,7 +70,8 @@ def check_config(config: DictConfig) -> None:
     refuse_if(not 0 < rate <= 1, "reference_update.rate must be above 0 and at most 1")
     refuse_if(rate < 1 and not moves(config), "reference_update.rate does nothing without reference_update.every")
     if metric := config.early_stopping.metric:
-        refuse_if("eval" not in str(metric), "early_stopping.metric must be an evaluation's, such as loss/eval")
+        problem = "early_stopping.metric needs held-out examples and a metric of theirs, such as loss/eval"
+        refuse_if("eval" not in str(metric) or not config.n_eval_examples, problem)
     if is_lora:
         refuse_if(config.model.trainable, "model.trainable is for full training: set adapter.target_modules instead")
         refuse_if(config.adapter.alpha == 0, "adapter.alpha=0 would switch the adapter off")
@@ -150,7 +151,8 @@ def check_new_run(config: DictConfig, checked: Checked) -> None:
         if config.early_stopping.metric == "loss/eval":
             raise UserError("a policy gradient's loss says nothing of the model: set early_stopping.metric=reward/eval")
         if config.online.updates_per_batch > 1 and not loss.takes_stale_samples:
-            raise UserError(f"loss={config.loss.name} needs fresh samples: for online.updates_per_batch, use loss=grpo")
+            advice = "use loss=grpo, or another that sets takes_stale_samples"
+            raise UserError(f"loss={config.loss.name} needs fresh samples. For online.updates_per_batch, {advice}")
     if checked.needs.own_samples and not is_online(config):
         wanted = "online.n_samples and a reward" if checked.needs.reward else "online.n_samples=1"
         raise UserError(f"loss={config.loss.name} needs the policy's own samples: set {wanted}")

@@ -33,10 +33,9 @@ def lengthen(config: DictConfig, saved: DictConfig, schedule: Schedule, checkpoi
     """The checkpoint from which a run now goes where it would have gone if it had been asked for as much at first."""
     _fix_warmup(config, saved, schedule.epoch_size)
     progress = read_progress(checkpoint)
+    if checkpoint.name == FINAL:
+        (checkpoint / WAS_FINAL).touch()
     if progress.examples in schedule.examples_seen():
-        if checkpoint.name == FINAL:
-            (checkpoint / WAS_FINAL).touch()
-            print(f"Its end is kept as {progress.folder_name}, for any run that started from it.")
         return checkpoint.rename(checkpoint.with_name(progress.folder_name))
     kept = checkpoint.rename(checkpoint.with_name(f"ended-at-{progress.examples}"))
     before = newest_checkpoint(kept.parent)
@@ -109,7 +108,8 @@ def start_from(config: DictConfig, parent: DictConfig, data: PreparedData) -> St
     if position % len(data.train):
         _keep(config, parent, ["seed", "shuffle"])
     if OmegaConf.select(config, "run_info.repeats") and (then := Start.of(config).examples) != progress.examples:
-        raise UserError(f"{checkpoint} had seen {then} examples when that run began: set resume_from to step-{then}")
+        advice = f"set resume_from to step-{then} or ended-at-{then} beside it"
+        raise UserError(f"{checkpoint} had seen {then} examples when that run began: {advice}")
     still_due = -progress.updates_on_batch % config.online.updates_per_batch  # to the batch under way
     n_left = Schedule.of(config, len(data.train)).n_examples - position
     if n_left < 0 or n_left == still_due == 0:
@@ -122,7 +122,7 @@ def start_from(config: DictConfig, parent: DictConfig, data: PreparedData) -> St
     # Without its seed, so that the report averages the children of runs that it would average.
     setup = {**without_places(settings_of(parent)), "seed": None}, dict(parent.run_info.fingerprints), began.parent
     is_same_measure = is_same_data and not differing(config, parent, ["early_stopping", "loss", "online"])
-    keeps_best = is_same_measure and checkpoint.name != FINAL
+    keeps_best = is_same_measure and not (checkpoint.name == FINAL or (checkpoint / WAS_FINAL).exists())
     return Start(progress.updates + still_due, progress.examples, position, keeps_best, f"{stable_hash(setup):016x}")
 
 

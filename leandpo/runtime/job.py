@@ -15,7 +15,7 @@ import numpy as np
 from omegaconf import DictConfig, OmegaConf, open_dict
 from transformers import PreTrainedTokenizerBase
 
-from leandpo import checksums, console, provenance
+from leandpo import checksums, console, migrate, provenance
 from leandpo.batching import Schedule, Start, is_online
 from leandpo.data.prepared import PROMPTS, PreparedData
 from leandpo.data.prompts import HELD_OUT, TRAINED, kept_prompts
@@ -224,8 +224,10 @@ def _record(config: DictConfig, saved: Any, data: PreparedData, checked: Checked
 
 def _trained_before(run_dir: Path, examples: int, models: list[Any]) -> set[int]:
     """The ids of the prompts that the run has trained on, or at its start, the runs that saved these models."""
-    runs = {run_dir} if examples else set()
-    for model in [] if examples else map(Path, filter(None, models)):
+    if examples and (own := kept_prompts(run_dir)):
+        return own[1]
+    runs = set[Path]()
+    for model in map(Path, filter(None, models)):
         if info := checkpoint_info(model):  # a copy names its run
             runs |= {model.parent, Path(info.get("run_dir") or model.parent)}
     return set().union(*(sides[1] for sides in map(kept_prompts, runs) if sides))
@@ -237,6 +239,7 @@ def _record_prompts(run_dir: Path, data: PreparedData, trained_before: set[int])
         return
     with atomically(run_dir / HELD_OUT) as unfinished:
         shutil.copyfile(data.entry / PROMPTS / HELD_OUT, unfinished)
+    earlier = np.array(list(trained_before) if migrate.records_earlier_runs(data) else [], np.int64)
     with atomically(run_dir / TRAINED) as unfinished, open(unfinished, "wb") as file:
-        np.save(file, np.union1d(np.load(data.entry / PROMPTS / TRAINED), np.array(list(trained_before), np.int64)))
+        np.save(file, np.union1d(np.load(data.entry / PROMPTS / TRAINED), earlier))
     checksums.write(run_dir, checksums.of_files(run_dir, [HELD_OUT, TRAINED]))

@@ -12,7 +12,7 @@ from evaluating import evaluate, write_rows
 from plain_training import TWO_ACCUMULATED
 from resuming import assert_identical, cut_back
 from scripts import Script
-from stored_runs import table_of
+from stored_runs import LORA, merged, table_of
 
 import trainers
 from leandpo.errors import UserError
@@ -69,10 +69,13 @@ def test_a_longer_run_keeps_its_first_end_for_the_runs_that_stand_on_it(run, tmp
     options = [*ADAM, "keep_checkpoints=1", f"local_run_dir={tmp_path / 'first'}"]
     end = run(*options, "n_examples=4").weights()
     child = run(*ADAM, "n_examples=15", f"resume_from={tmp_path / 'first/LATEST'}")
+    adapter = run(*LORA, "n_examples=7", f"model.archive={tmp_path / 'first/LATEST'}").folder / "LATEST"
+    before = merged(adapter, tmp_path / "before")
     with pytest.raises(UserError, match="debug=true saves nothing"):
         run(*options, "debug=true")
     assert helpers.relative_error(run(*options).weights("step-4"), end) == 0
     assert sorted(path.name for path in tmp_path.glob("first/step-*")) == ["step-12", "step-4"]
+    assert helpers.relative_error(merged(adapter, tmp_path / "after"), before) == 0
     (_, _, *again), _ = prepare_repeat(child.folder, tmp_path / "again", [], its_code=False)
     assert "set resume_from to step-4" in Script(again).error()
     assert Script([*again, f"resume_from={tmp_path / 'first/step-4'}"]).wait().status == 0
@@ -87,7 +90,7 @@ def test_what_an_earlier_run_trained_on_is_never_evaluated_on(key, more, run, pa
         (tmp_path / name).mkdir()
         write_rows(tmp_path / name / "train.jsonl", new[2:]), write_rows(tmp_path / name / "test.jsonl", test)
     parent = run(*ADAM, "n_examples=4").folder
-    options = [*ADAM, *more, "n_epochs=3", f"{key}={parent}/LATEST"]
+    options = [*ADAM, *(more or ["n_eval_examples=2"]), "n_epochs=3", f"{key}={parent}/LATEST"]
     mixed, clean = (run(*options, f"datasets=[{tmp_path / name}]") for name in ("mixed", "clean"))
     assert mixed.read("by_example.jsonl") == clean.read("by_example.jsonl") != []
     (parent / "trained_ids.npy").unlink()
@@ -241,10 +244,16 @@ def test_early_stopping_ends_as_finished_and_keeps_the_best(metric, run, tmp_pat
     assert "has already finished" in capsys.readouterr().out
 
 
-def test_the_first_end_of_a_longer_run_costs_no_patience(run):
-    options = [*ADAM, "eval_every=8", "trainer._target_=test_going_on.Scripted", "early_stopping.metric=own/eval"]
+@pytest.mark.parametrize("every, first_end", [(8, 12), (12, 8)], ids=["worse", "better"])
+def test_the_first_end_of_a_longer_run_costs_no_patience(every, first_end, run):
+    options = [
+        *ADAM,
+        f"eval_every={every}",
+        "trainer._target_=test_going_on.Scripted",
+        "early_stopping.metric=own/eval",
+    ]
     options += ["early_stopping.patience=1", "n_epochs=2"]
-    longer = run(*options, f"local_run_dir={run(*options, 'n_examples=12').folder}")
+    longer = run(*options, f"local_run_dir={run(*options, f'n_examples={first_end}').folder}")
     assert_ends_alike(longer, run(*options))
 
 
@@ -274,12 +283,21 @@ class EndsByItsSeed(trainers.BasicTrainer):
             self.end_early()
 
 
-def test_in_the_report_seeds_that_stop_early_count_at_their_own_ends(run, tmp_path):
+def test_in_the_report_seeds_that_stop_early_count_at_their_own_ends(run, tmp_path, drawn):
     runs = [run(*ADAM, "trainer._target_=test_going_on.EndsByItsSeed", f"seed={seed}") for seed in (0, 2)]
     kls = [evaluate(each.folder, "last_only=true", "include_start=true")[-1]["kl"] for each in runs]
     (row,) = table_of([each.folder for each in runs], tmp_path / "report")
     assert row["Examples"] == "4 to 12" and float(row["KL"].split()[0]) == pytest.approx(sum(kls) / 2, abs=0.005)
     assert sum(kls) > 0.1 and "| dpo |" in (tmp_path / "report/samples.md").read_text()
+    assert [x.mean for x, _ in drawn["loss_train"]["dpo"]] == [4]
+
+
+def test_a_row_of_the_best_checkpoints(run, tmp_path):
+    options = [*ADAM, "trainer._target_=test_going_on.Scripted", "early_stopping.metric=own/eval", "n_examples=12"]
+    folders = [run(*options, f"seed={seed}", f"eval_every={every}").folder for seed, every in enumerate([4, 12])]
+    for folder in folders:
+        evaluate(folder / "BEST")
+    assert table_of(folders, tmp_path / "report")[0]["Examples"] == "8 to 12"
 
 
 def test_a_metric_that_no_evaluation_gives_is_refused(run):
@@ -361,8 +379,16 @@ def test_new_tokens_are_learnt_whatever_else_is_trained(vocab_size, run, tiny):
         (["model.trainable='('"], "not a regular expression"),
         (["model.trainable=mlp", "adapter=lora"], "adapter.target_modules"),
         (["optimizer=os.getcwd"], "unknown optimizer"),
-        (["early_stopping.metric=loss/train"], "must be an evaluation's"),
-        (["early_stopping.metric=loss/eval", "n_eval_examples=0"], "needs held-out examples"),
+        (["early_stopping.metric=loss/train"], "needs held-out examples"),
+        (
+            [
+                "early_stopping.metric=loss/eval",
+                "datasets=[demo]",
+                "+sources.demo.test_split=null",
+                "+sources.demo.holdout=0",
+            ],
+            "needs held-out",
+        ),
         ([*ONLINE, "online.updates_per_batch=2"], "needs fresh samples"),
     ],
     ids=str,
