@@ -71,10 +71,8 @@ class Evaluator:
     def __init__(self, options: DictConfig, memo: Memo) -> None:
         self.options, self.memo, self.held_out = options, memo, HeldOut(options)
         temperatures = listed(options.temperatures)
-        are_numbers = all(type(each) in (int, float) and 0 <= each < math.inf for each in temperatures)
-        refuse_if(
-            not (temperatures and are_numbers), f"a temperature must be a number from 0 up, not {options.temperatures}"
-        )
+        are_numbers = temperatures and all(type(each) in (int, float) and 0 <= each < math.inf for each in temperatures)
+        refuse_if(not are_numbers, f"a temperature must be a number from 0 up, not {options.temperatures}")
         self.temperatures = list(dict.fromkeys(map(float, temperatures)))
         self.sizes = sorted({whole_number("best_of", n, 1) for n in listed(options.best_of)})
         refuse_if(not self.sizes or self.sizes[-1] > 4096, "best_of needs one or more numbers from 1 to 4,096")
