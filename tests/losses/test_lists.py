@@ -258,6 +258,7 @@ class WithAllSeams(ListDPO):
         return ListOutput(columns["scale"] * super().forward(lists, columns).losses + size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture, layout", [("llama", TWO_ACCUMULATED), ("bloom", ONE_ACCUMULATED)])
 def test_lists_take_the_other_seams_too(architecture, layout, check_against_plain_training, tiny, tmp_path):
     data = write_data_for(WithAllSeams(0.1), tmp_path / "data.jsonl")

@@ -65,6 +65,7 @@ def test_the_samples_do_not_depend_on_prompts_that_come_later(run, tmp_path):
     assert short.series("grad_norm") == long.series("grad_norm")[:1]
 
 
+@pytest.mark.slow
 def test_a_longer_run_keeps_its_first_end_for_the_runs_that_stand_on_it(run, tmp_path):
     options = [*ADAM, "keep_checkpoints=1", f"local_run_dir={tmp_path / 'first'}"]
     end = run(*options, "n_examples=4").weights()
@@ -103,6 +104,7 @@ def test_what_an_earlier_run_trained_on_is_never_evaluated_on(key, more, run, pa
     assert evaluate(resumed.folder, "last_only=true")[0]["n_prompts"] == 2
 
 
+@pytest.mark.slow
 def test_a_longer_run_keeps_its_warm_up_through_a_resume(run, tmp_path):
     folder = run(*ADAM, "warmup_steps=0.5").folder
     longer = run(*ADAM, "warmup_steps=0.5", "n_epochs=3", f"local_run_dir={folder}")
@@ -120,6 +122,7 @@ def test_resume_from_with_nothing_changed_is_the_unbroken_run(kind, layout, run)
     assert "run0/step-8" in (child.folder / "LATEST/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_child_keeps_the_reference_and_resumes_without_its_parent(run, tiny, tmp_path):
     options = [*ADAM, "n_epochs=2"]
     unbroken = run(*options, f"model.archive={tiny(seed=1)}")
@@ -153,6 +156,7 @@ def test_a_child_goes_on_at_the_same_place_or_on_other_data_from_their_start(run
     assert [other.series(f"counters/{name}")[-1] for name in ("updates", "examples")] == [4, 14]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "is_finished, change, updates",
     [
@@ -179,6 +183,7 @@ def test_a_refusal_prints_a_command_that_goes_on(is_finished, change, updates, r
     assert child.series("rewards_train/margins")[0] != 0  # its reference is still the first
 
 
+@pytest.mark.slow
 def test_a_child_of_a_longer_run_keeps_the_warm_up_and_outlives_a_change_of_its_parent(run, tmp_path):
     options = [*ADAM, "warmup_steps=0.5"]
     parent = run(*options).folder
@@ -228,6 +233,7 @@ class Scripted(trainers.BasicTrainer):
         metrics["phase"] = "no number"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["own_loss/eval", "own/eval"])
 def test_early_stopping_ends_as_finished_and_keeps_the_best(metric, run, tmp_path, capsys):
     options = [*ADAM, "n_epochs=2", "eval_every=1", "trainer._target_=test_going_on.Scripted"]
@@ -244,6 +250,7 @@ def test_early_stopping_ends_as_finished_and_keeps_the_best(metric, run, tmp_pat
     assert "has already finished" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every, first_end", [(8, 12), (12, 8)], ids=["worse", "better"])
 def test_the_first_end_of_a_longer_run_costs_no_patience(every, first_end, run):
     options = [

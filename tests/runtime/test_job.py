@@ -29,6 +29,7 @@ def test_the_same_bytes_resume_from_anywhere(adapter, run, tiny, pairs, tmp_path
     assert row["Seeds"] == "2"
 
 
+@pytest.mark.slow
 def test_a_renamed_project_resumes_evaluates_and_merges(tiny, pairs, tmp_path, monkeypatch):
     def train(name, *more):
         return helpers.run(helpers.small_run("model", "data", "cache", name, "eval_every=7", *more))

@@ -118,6 +118,7 @@ def test_state_that_would_not_come_back_is_named_when_it_is_saved(run, tmp_path)
         assert_same_run(run("eval_every=7", own(KeepingAnObject), cut), unbroken, {})
 
 
+@pytest.mark.slow
 def test_resuming_on_the_same_layout_is_exact_even_without_the_caches(run, tmp_path):
     settings = [*SIX, *FSDP, "sample_during_eval=true", "n_eval_model_samples=1", "max_length=32"]
     unbroken = run(*settings)
