@@ -103,7 +103,8 @@ class BasicTrainer:
         self.load_policy_and_reference()
         self.optimizer = build_optimizer(job.config, self.weights.values())
         add_loss_parameters(self.optimizer, self.loss_parameters)
-        self.flops = Flops.of(job.policy.skeleton(), with_head=self.needs.logps)
+        sources = {job.policy, job.reference or job.policy, *job.frozen.values()}
+        self.flops: dict[Source, Any] = {each: Flops.of(each.skeleton(), self.needs.logps) for each in sources}
         is_writer = self.world.is_main and not job.config.debug
         self.checkpoint_writer = Writer(job, self.policy, self.loss, len(self.batches)) if is_writer else None
         if job.checkpoint:
@@ -403,15 +404,21 @@ class BasicTrainer:
         record |= self.batches.metrics
         record["examples_per_second"] = len(batch) / seconds
         record["tokens_per_second"] = sum(map(n_tokens, batch)) / seconds
-        if self.flops and not self.config.model.trainable:  # which would skip an unknown part of the backward pass
-            # The backward pass costs two forward passes, or one where the base's weights need no gradient.
-            passes = (2 if self.policy.peft_model else 3) + self.reference.forward_passes
-            record["tflops_per_second"] = passes * self.flops.forward(batch) / seconds / 1e12
+        if all(self.flops.values()) and not self.config.model.trainable:  # which skips some of the backward pass
+            record["tflops_per_second"] = self.count_flops(batch) / seconds / 1e12
             if peak := peak_rate(self.world.device, self.policy.compute_dtype):
                 record["mfu"] = 1e12 * record["tflops_per_second"] / (peak * dist.get_world_size())
         record |= {"peak_memory_gb": peak_memory / 1e9, **self.counters()}
         self.observe_update(batch, record)
         self.log.metrics(record, always_show=self.progress.updates in (1, len(self.batches)))
+
+    def count_flops(self, batch: list[Example]) -> float:
+        """The backward pass costs two forward passes, or one where the base's weights need no gradient."""
+        job = self.job
+        passes = [(job.policy, 2 if self.policy.peft_model else 3)]
+        passes += [(job.reference or job.policy, self.reference.forward_passes)]
+        passes += [(source, self.frozen_models[name].forward_passes) for name, source in job.frozen.items()]
+        return sum(count * self.flops[source].forward(batch) for source, count in passes)
 
     def counters(self) -> dict[str, float]:
         return {"counters/examples": self.progress.examples, "counters/updates": self.progress.updates}

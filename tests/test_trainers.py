@@ -166,6 +166,18 @@ def test_utilisation_counts_the_passes_of_an_update(settings, passes, run, argum
     assert record["mfu"] == pytest.approx(passes * forward * record["examples_per_second"] / 15 / 5e12)
 
 
+@pytest.mark.parametrize(
+    "loss", [["loss=distill", "+model.frozen.teacher"], ["live_reference=true", "model.reference"]]
+)
+def test_utilisation_counts_a_larger_frozen_model_at_its_own_size(loss, run, tiny, monkeypatch):
+    batches, larger = [], tiny("llama", num_hidden_layers=5)
+    monkeypatch.setattr(trainers.BasicTrainer, "observe_update", lambda _, batch, __: batches.append(batch))
+    sampled = ["online.n_samples=1", "online.max_new_tokens=3"] if "loss=distill" in loss else []
+    (record,) = run("batch_size=15", "n_eval_examples=0", loss[0], f"{loss[1]}={larger}", *sampled).read()
+    own, frozen = (Flops.of(plain_model(folder)).forward(batches[0]) for folder in (tiny(), larger))
+    assert record["tflops_per_second"] == pytest.approx((3 * own + frozen) * record["examples_per_second"] / 15 / 1e12)
+
+
 @pytest.mark.parametrize("trainer", ["BasicTrainer", "FSDPTrainer"])
 def test_dbrx_trains_in_mixed_precision(trainer, run, tiny):
     settings = [f"model.name_or_path={tiny('dbrx')}", f"trainer={trainer}", "n_examples=7", "n_eval_examples=0"]

@@ -18,7 +18,7 @@ def groups_in(folder: Path) -> list[Group]:
 
 
 def last_point(group: Group) -> tuple[Estimate, Estimate]:
-    return group.curves["kl"][group.last], group.curves["reward"][group.last]
+    return group.finals["kl"], group.finals["reward"]
 
 
 def draw(sft: Path, tuned: Path, methods: Sequence[str], output: Path) -> None:
@@ -29,7 +29,7 @@ def draw(sft: Path, tuned: Path, methods: Sequence[str], output: Path) -> None:
         for group in groups_in(tuned / method):
             seeds = f", {len(group.runs)} seeds" if len(group.runs) > 1 else ""
             trained[method + group.label.removeprefix(group.loss) + seeds] = last_point(group)
-    samples = samples_file(sft, {"examples": picked[-1].last, "temperature": 1.0, "best_of": picked[-1].best_of})
+    samples = samples_file(sft, {"examples": picked[-1].ends[0], "temperature": 1.0, "best_of": picked[-1].best_of})
     best = optimum.frontier(np.array([line["rewards"] for line in read_lines(samples)]))
 
     curves = {name: [point] for name, point in trained.items()} | {"best of N": list(best_of.values())}

@@ -87,8 +87,9 @@ class HeldOut:
                 visited.add(run.folder)
                 models += [run.config.model.archive or run.config.model.name_or_path, run.config.resume_from]
                 is_own = run.folder == policy.folder.resolve().parent  # an earlier run's data may be long gone
-                sides = self.sides(run) if is_own else self.kept(run)
-                if sides and (n_seen := sum(prompt.id in sides[1] for prompt in prompts)):
+                if not (sides := self.sides(run) if is_own else self.kept(run)):
+                    print(f"  {run.folder} has no record of its prompts, so any that it trained on are not left out")
+                elif n_seen := sum(prompt.id in sides[1] for prompt in prompts):
                     print(f"  {n_seen:,} prompts are left out, since they are in the training data of {run.folder}")
                     prompts = [prompt for prompt in prompts if prompt.id not in sides[1]]
         return prompts

@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from leandpo.evaluation.intervals import Estimate
-from leandpo.evaluation.results import Group
+from leandpo.evaluation.results import WIN_RATE_AT, Group
 from leandpo.evaluation.tables import one_line
 
 WIDTH, HEIGHT = 3.3, 2.3  # inches, without the legend
@@ -52,7 +52,7 @@ def draw_all(groups: list[Group], folder: Path) -> list[str]:
     """Returns the figures' names."""
     figures: dict[tuple[str, str, str], list[Line]] = defaultdict(list)  # by name and axes
     n_starts = sum(not group.runs for group in groups)
-    losses = {group.loss for group in groups if group.runs and group.curves.keys() & {"loss/train", "loss/eval"}}
+    losses = {group.loss for group in groups if group.curves.keys() & {"loss/train", "loss/eval"}}
     for number, group in enumerate(groups, -n_starts):
         for name, x_label, y_label, points in lines_of(group):
             if name.startswith("loss_") and len(losses) > 1:  # they share no scale
@@ -65,19 +65,19 @@ def draw_all(groups: list[Group], folder: Path) -> list[str]:
 
 def lines_of(group: Group) -> Iterator[tuple[str, str, str, XY]]:
     """Each figure that shows the group, with its axes' labels."""
-    if (kl := group.final("kl")) and (reward := group.final("reward")):
+    if (kl := group.finals.get("kl")) and (reward := group.finals.get("reward")):
         yield "frontier", KL_AXIS, "Reward", [(kl, reward)]
-    if (length := group.final("length")) and (win_rate := group.final("win_rate")):
+    if (length := group.finals.get("length")) and (win_rate := group.finals.get("win_rate")):
         yield "win_rate_length", AXES["length"], "Win rate", [(length, win_rate)]
-        if len(rates := group.curves[f"win_rate after {group.last}"]) > 1:
-            yield "win_rate_temperature", "Sampling temperature", "Win rate", [(Estimate(t), rates[t]) for t in rates]
-    curves = group.curves if group.runs else {}
-    kls, rewards = curves.get("kl", {}), curves.get("reward", {})
+        named = [name for name in group.finals if name.startswith(WIN_RATE_AT)]
+        if len(rates := {float(name.removeprefix(WIN_RATE_AT)): group.finals[name] for name in named}) > 1:
+            points = [(Estimate(temperature), rates[temperature]) for temperature in sorted(rates)]
+            yield "win_rate_temperature", "Sampling temperature", "Win rate", points
+    kls, rewards = group.curves.get("kl", {}), group.curves.get("reward", {})
     if both := [(kls[examples], rewards[examples]) for examples in kls if examples in rewards]:
         yield "frontier_checkpoints", KL_AXIS, "Reward", both
-    reached = min(group.own_ends, default=math.inf)  # by all its seeds
     for metric in AXES:
-        if curve := {examples: y for examples, y in curves.get(metric, {}).items() if examples <= reached}:
+        if curve := group.curves.get(metric):
             yield metric.replace("/", "_"), "Examples seen", AXES[metric], list(thinned(curve))
 
 

@@ -29,7 +29,8 @@ from leandpo.runtime.settings import settings_of, without_places
 
 JUDGED, FINISHED = "counters/judged", "counters/finished"
 CONTEST = {"judge", "opponent", "response to beat"}  # the part of a basis that only a win rate rests on
-Curves = dict[str, dict[Any, Estimate]]  # by metric and examples seen. "win_rate after <examples>" is by temperature
+WIN_RATE_AT = "win_rate at "  # and a temperature: a metric for each one that was evaluated
+Curves = dict[str, dict[int, Estimate]]  # by metric and examples seen
 # Online, an update or evaluation in which all samples tie has a reward but no loss.
 LEADING = (FINISHED, "reward/eval", "loss/eval", "reward/train", "loss/train")
 Settings = dict[str, Any]
@@ -136,7 +137,7 @@ def curves_of(run: Run, results: list[Result], best_of: int) -> Curves:
             if result.is_shown:
                 curves[name][examples] = value
             if name == "win_rate":
-                curves[f"win_rate after {examples}"][result.row["temperature"]] = value
+                curves[f"{WIN_RATE_AT}{result.row['temperature']}"][examples] = value
     return curves
 
 
@@ -167,22 +168,28 @@ def training_curves(run: Run) -> Curves:
 class Group:
     label: str
     runs: Sequence[Run]  # in the order of their seeds. A start model has none
-    curves: Curves
+    curves: Curves  # at the points that all its seeds have
+    ends: Sequence[int]  # each seed's last evaluated checkpoint, in examples seen
+    finals: dict[str, Estimate]  # by metric, at those checkpoints
     best_of: int = 1
-    own_ends: Sequence[int] = ()  # under early stopping, each seed's last evaluated checkpoint
     sampled: Run | None = None  # of a start model: the run that has its samples
+
+    @classmethod
+    def of(cls, label: str, runs: list[Run], results: list[Result], best_of: int) -> "Group":
+        """Seeds are compared at the last point that they share, unless each stops where it has no more to gain."""
+        seeds = [curves_of(run, results, best_of) for run in runs]
+        curves = averaged(label, seeds)
+        ends = list(map(last_of, seeds)) if any(map(stops_early, runs)) else [last_of(curves)] * len(runs)
+        finals = {}
+        for name in seeds[0]:
+            at_ends = [own[name][end] for own, end in zip(seeds, ends, strict=True) if end in own.get(name, {})]
+            if len(at_ends) == len(seeds):
+                finals[name] = mean_of_seeds(at_ends)
+        return cls(label, runs, curves, ends, finals, best_of)
 
     @property
     def loss(self) -> str:
         return str(self.runs[0].config.loss.get("name", "loss"))
-
-    @property
-    def last(self) -> int:
-        """The checkpoint that stands for the group: its last evaluated one."""
-        return last_of(self.curves)
-
-    def final(self, metric: str) -> Estimate | None:
-        return self.curves.get(metric, {}).get(self.last)
 
 
 def last_of(curves: Curves) -> int:
@@ -191,7 +198,7 @@ def last_of(curves: Curves) -> int:
 
 def samples_of(group: Group, results: list[Result]) -> dict[str, str]:
     """By prompt, at the group's last checkpoint and first seed. From eval.py if it has run, else from training."""
-    run, examples = group.sampled or group.runs[0], group.own_ends[0] if group.own_ends else group.last
+    run, examples = group.sampled or group.runs[0], group.ends[0]
     place = examples, group.best_of
     if shown := [result for result in results if result.is_shown]:
         rows = [each.row for each in shown if each.run is run and (each.row["examples"], each.row["best_of"]) == place]
@@ -214,26 +221,12 @@ def make_groups(runs: list[Run], results: list[Result], renames: dict[str, str],
                 raise UserError(f"{one.folder} and {other.folder} have the same settings and seed: leave one out")
         label = f"{label} ({seeds[0].folder})" if labels.count(label) > 1 else label
         for n in sorted({1, *(each.row["best_of"] for each in results if each.is_shown and each.run in seeds)}):
-            name = label if n == 1 else f"{label}, best of {n}"
-            curves = [curves_of(run, results, n) for run in seeds]
-            own_ends = join_ends(curves) if any(map(stops_early, seeds)) else []
-            groups.append(Group(name, seeds, averaged(name, curves), n, own_ends))
+            groups.append(Group.of(label if n == 1 else f"{label}, best of {n}", seeds, results, n))
     return [*start_groups(groups, renames), *groups]
 
 
 def stops_early(run: Run) -> bool:
     return bool(run.checkpoints and (run.config.early_stopping.metric or read_progress(run.last).ends_early))
-
-
-def join_ends(seeds: list[Curves]) -> list[int]:
-    """So that each seed counts at its own last checkpoint, that point is copied to the mean of those. Returns them."""
-    ends = list(map(last_of, seeds))
-    mean = round(fmean(ends))
-    for curves, end in zip(seeds, ends, strict=True):
-        for curve in [curve for name, curve in curves.items() if end in curve and " after " not in name]:
-            curve[mean] = curve[end]
-        curves[f"win_rate after {mean}"] = curves.get(f"win_rate after {end}", {})
-    return ends
 
 
 def averaged(label: str, seeds: list[Curves]) -> Curves:
@@ -288,7 +281,7 @@ def start_groups(groups: list[Group], renames: dict[str, str]) -> list[Group]:
         model = own[0].runs[0].config.model
         label = "start" if len(by_weights) == 1 else f"start ({model.archive or model.name_or_path})"
         starts.append(start_group(renamed(label, renames), own))
-    return [start for start in starts if start.curves]
+    return [start for start in starts if start.finals]
 
 
 def start_group(label: str, groups: list[Group]) -> Group:
@@ -299,19 +292,19 @@ def start_group(label: str, groups: list[Group]) -> Group:
         return all(math.isclose(a.mean, b.mean, rel_tol=1e-4, abs_tol=1e-4) for a, b in pairwise(at_start(name)))
 
     fullest = max(groups, key=lambda group: sum(0 in group.curves.get(name, {}) for name in MEASURES))
-    own, has_samples = fullest.curves, any(FINISHED in group.curves for group in groups)
-    curves = {name: {0: own[name][0]} for name in (*MEASURES, JUDGED, FINISHED) if 0 in own.get(name, {})}
-    if has_samples and not curves:
+    own, has_samples = fullest.curves, any(FINISHED in group.finals for group in groups)
+    finals = {name: own[name][0] for name in (*MEASURES, JUDGED, FINISHED) if 0 in own.get(name, {})}
+    if has_samples and not finals:
         say(f"{label}: it has not been sampled. Run eval.py with include_start=true.")
     if not all(map(agree, MEASURES)):
         say(f"{label}: the runs measured it differently, as in another precision. This row is {fullest.label}'s start.")
-    curves |= {name: own[name] for name in own.keys() & {"win_rate after 0"}}
+    finals |= {name: own[name][0] for name in own if name.startswith(WIN_RATE_AT) and 0 in own[name]}
     for name in filter(at_start, ["rewards_eval/accuracies", *([] if has_samples else ["reward/eval", "loss/eval"])]):
         if agree(name) and len(at_start(name)) == sum(name in group.curves for group in groups):
-            curves[name] = {0: at_start(name)[0]}
+            finals[name] = at_start(name)[0]
         else:
             say(f"{label}: the runs' {name} differ before training, or some have none, so this row has none.")
-    return Group(label, [], curves, sampled=fullest.runs[0])
+    return Group(label, [], {}, [0], finals, sampled=fullest.runs[0])
 
 
 def make_labels(settings: list[Settings]) -> list[str]:

@@ -36,7 +36,7 @@ def results_table(groups: list[Group], results: list[Result]) -> tuple[Rows, str
     metrics = metrics_of(groups)
     rows = [["Run", "Seeds", "Examples", *(COLUMNS[each][0] for each in metrics)]]
     for group in groups:
-        ends = sorted(set(group.own_ends)) or [group.last]
+        ends = sorted(set(group.ends))
         examples = f"{ends[0]} to {ends[-1]}" if ends[1:] else str(ends[0])
         rows.append([group.label, str(len(group.runs) or 1), examples, *(cell(group, each) for each in metrics)])
     caption = "Means ± a 95% confidence interval over prompts, and over seeds where there are several."
@@ -44,16 +44,16 @@ def results_table(groups: list[Group], results: list[Result]) -> tuple[Rows, str
         caption += about_samples(max(shown, key=lambda each: (JUDGED in each.estimates, each.row["max_new_tokens"])))
     if "rewards_eval/accuracies" in metrics:
         caption += " Accuracy is on the held-out examples, by each loss's own rewards."
-        accuracies = filter(None, (group.final("rewards_eval/accuracies") for group in groups))
+        accuracies = filter(None, (group.finals.get("rewards_eval/accuracies") for group in groups))
         if len({each.basis for each in accuracies if each.basis}) > 1:
             caption += " Those examples are not the same in all rows."
-    if any(len(set(group.own_ends)) > 1 for group in groups):
+    if any(len(set(group.ends)) > 1 for group in groups):
         caption += " Under early stopping, each seed counts at its own last evaluated checkpoint."
-    if len({reference for group in groups if (kl := group.final("kl")) for reference in kl.basis}) > 1:
+    if len({reference for group in groups if (kl := group.finals.get("kl")) for reference in kl.basis}) > 1:
         caption += " The KLs are from different references."
     if any(group.best_of > 1 for group in groups):
         caption += " The KL of a best of N is an upper bound."
-    means = [group.final(metric) for group in groups for metric in metrics if metric not in (FINISHED, JUDGED)]
+    means = [group.finals.get(metric) for group in groups for metric in metrics if metric not in (FINISHED, JUDGED)]
     if any(mean and mean.margin is None for mean in means):
         caption += " Some numbers have no ± because their error over prompts is not known."
     return rows, caption
@@ -61,14 +61,15 @@ def results_table(groups: list[Group], results: list[Result]) -> tuple[Rows, str
 
 def metrics_of(groups: list[Group]) -> list[str]:
     """Beside the measures of samples, a page has no room for the loss, nor for a second reward."""
-    metrics = [metric for metric in COLUMNS if any(metric in group.curves for group in groups)]
+    metrics = [metric for metric in COLUMNS if any(metric in group.finals for group in groups)]
     left_out = ["loss/eval"] if FINISHED in metrics else []
-    left_out += ["reward/eval"] if all("reward" in each.curves for each in groups if each.final("reward/eval")) else []
+    if all("reward" in group.finals for group in groups if "reward/eval" in group.finals):
+        left_out.append("reward/eval")
     return [metric for metric in metrics if metric not in left_out]
 
 
 def cell(group: Group, metric: str) -> str:
-    if (value := group.final(metric)) is None:
+    if (value := group.finals.get(metric)) is None:
         return ""
     digits = COLUMNS[metric][1]
     return f"{round(value.mean, digits):g}" if metric == JUDGED else with_margin(value.mean, value.margin, digits)
@@ -88,20 +89,20 @@ def about_samples(result: Result) -> str:
 
 
 def differences_table(groups: list[Group], baseline: Group) -> tuple[Rows, str]:
-    metrics = [metric for metric in metrics_of(groups) if metric not in UNCOMPARED and baseline.final(metric)]
+    metrics = [metric for metric in metrics_of(groups) if metric not in UNCOMPARED and metric in baseline.finals]
     others = [group for group in groups if group is not baseline]
     rows = [[group.label, *(difference_cell(group, baseline, metric) for metric in metrics)] for group in others]
     if not any(any(cells) for _, *cells in rows):
         raise UserError(f"no other row has a number to compare with {baseline.label}: run eval.py on both")
     caption = f"Each row minus {baseline.label}, ± a 95% confidence interval. They are paired by prompt, and by seed"
     caption += " where both have the same seeds. † marks an interval that excludes 0, uncorrected for their number."
-    if any(len(group.runs) == 1 and group.last for group in groups):
+    if any(len(group.runs) == 1 and group.ends[0] for group in groups):
         caption += " A row of one seed stands for that trained model, not for its method."
     return [["Run", *(f"Δ {COLUMNS[metric][0]}" for metric in metrics)], *rows], caption
 
 
 def difference_cell(group: Group, baseline: Group, metric: str) -> str:
-    ours, theirs, (heading, digits) = group.final(metric), baseline.final(metric), COLUMNS[metric]
+    ours, theirs, (heading, digits) = group.finals.get(metric), baseline.finals.get(metric), COLUMNS[metric]
     if not (ours and theirs):
         return ""
     if metric in BASES and not (ours.basis and ours.basis == theirs.basis):

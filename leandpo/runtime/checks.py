@@ -200,7 +200,7 @@ def _check_model(
         find_blocks(model, config.model.block_name)
         if has_adapter(config):
             adapters.check_start(model, config.adapter, source.adapter)
-        else:
+        elif config.model.trainable:
             trained_weights(model, config.model.trainable)  # which refuses a pattern that finds nothing
     trainer.check(config, model, n_workers)
     if (cp_size := config.trainer.get("cp_size", 1)) > 1:

@@ -193,6 +193,13 @@ def test_no_model_is_asked_what_it_or_a_run_before_it_trained_on(trained, run, p
     assert {row["prompt"] for row in Run(tmp_path / "pairs").read("test.jsonl")} <= unseen
 
 
+def test_an_earlier_run_without_a_record_of_its_prompts_is_named(trained, run, capsys):
+    second = run(f"model.archive={trained}/LATEST").folder
+    (trained / "held_out.jsonl").unlink()
+    evaluate(second, "last_only=true")
+    assert f"{trained} has no record of its prompts" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_bare_questions_go_through_the_template_unless_the_run_trained_on_plain_texts(run, tiny, tmp_path):
     rows = [{"prompt": f"Why {n}?", "chosen": "Because", "rejected": "No"} for n in range(20)]

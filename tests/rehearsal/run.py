@@ -178,7 +178,7 @@ def _train(meter: Meter, planned: dry_run.Plan, report: Callable[[Rehearsal], No
         if not trainer.policy.peft_model:
             trainer.training_state().load_exported(Path(job.policy.base), trainer.weights)
     rounds = max(len(trainer.deal(batch, train=True)) for batch in chosen)
-    useful = trainer.flops.forward(chosen[1])
+    useful = trainer.flops[trainer.job.policy].forward(chosen[1])
     is_exact = has_exact_keys(trainer.policy.model.config, trainer.policy.compute_dtype)
     report(Rehearsal(config, planned, meter.phases, rounds, useful, is_exact))
 
