@@ -67,7 +67,9 @@ if __name__ == "__main__":
     parser.add_argument("adapter", help="an adapter run's checkpoint folder")
     parser.add_argument("output", type=Path)
     parser.add_argument("--base", help="where the base model is now, if it has moved")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 loses small updates"
+    )
     parser.add_argument("--trust-remote-code", action="store_true")
     parser.add_argument("--allow-other-base", action="store_true", help="even if it is not the adapter's own")
     given = parser.parse_args()

@@ -358,7 +358,8 @@ class BasicTrainer:
         return responses.map(itemgetter(0)), responses.map(itemgetter(-1))
 
     def score_with_reference(self, examples: list[Example], keep_logits: bool) -> ReferenceScores:
-        if all(example.reference_logps for example in examples) and not keep_logits:
+        may_have_moved = moves(self.config) and self.progress.updates_on_batch  # since it scored an online batch
+        if all(example.reference_logps for example in examples) and not (keep_logits or may_have_moved):
             known = [logp for example in examples for logps in example.reference_logps or [] for logp in logps]
             return to_device(known, self.world.loss_device, torch.float32), None
         return self.reference.score(examples, keep_logits)

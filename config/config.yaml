@@ -177,6 +177,7 @@ model:
   # A reference other than the start weights: a hub name, a folder or a policy.pt.
   reference: null
   # More frozen models for a loss to read, each named as a reference is: +model.frozen.teacher=<a model>
+  # They have the reference's precision, and under adapter=qlora its 4-bit weights.
   frozen: {}
   # A regular expression: only the weights whose names contain a match are trained, and with new tokens also the
   # embeddings and the head. null: all.

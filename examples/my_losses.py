@@ -49,7 +49,8 @@ class TokenDPO(Loss):
 class BetaDPO(Loss):
     """DPO that drops outlying pairs and sets β for each batch. Wu et al. 2024, arXiv:2407.08639.
 
-    β = β0·(1 + α·(the kept pairs' mean h − the running mean of h)), as in the authors' code.
+    β = β0·(1 + α·(the kept pairs' mean h − the running mean of h)), as in the authors' code. That takes its
+    statistics over each micro-batch, in evaluation too, and starts the running standard deviation at 0.
     """
 
     mean: Tensor

@@ -48,7 +48,8 @@ class Logits:
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
     """A float32 product. Logits rounded to half precision can be off by whole nats."""
-    if left.dtype == torch.float32 or torch.is_grad_enabled():  # out_dtype has no derivative
+    needs_gradient = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
+    if left.dtype == torch.float32 or needs_gradient:  # out_dtype has no derivative
         return left.float() @ right.float()
     return torch.mm(left, right, out_dtype=torch.float32)
 

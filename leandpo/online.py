@@ -313,7 +313,8 @@ class OnlineBatches(Batches):
         best, worst = ranked[0], ranked[-1]
         if kind == "unpaired":  # by turns, so that the labels are balanced
             is_desirable, other = (place + update) % 2 == 0, lists[place - 1].responses[0]
-            responses = [example.responses[best if is_desirable else worst], other]
+            room = self.job.max_length - len(example.prompt)
+            responses = [example.responses[best if is_desirable else worst], other[:room]]
             return Example(example.prompt, responses, example.columns | {"label": float(is_desirable)})
 
         kept = {"list": ranked, "pairs": [best, worst], "chosen": [best]}[kind]

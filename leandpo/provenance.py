@@ -32,7 +32,7 @@ FORWARD_PASS = [PACKAGE / f"{name}.py" for name in ("logprobs", "packing", "atte
 SAMPLER = [PACKAGE / "sampling.py"]
 LOOP = [ROOT / "trainers.py", *(PACKAGE / f"{name}.py" for name in ("batching", "optimizers", "reference"))]
 # Of the forward pass and of the sampler. Put in new ones after a change that moves no number beyond rounding.
-RELEASED = ("02b1cb51964e2cf4", "f8751bc9c41510cb")
+RELEASED = ("4647f1ea812d1a2d", "f8751bc9c41510cb")
 # A run resumes only under the code that began it. Raise this after a refactoring, which then counts as no edit.
 RELEASE = "7"
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")

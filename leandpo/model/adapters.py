@@ -105,8 +105,12 @@ def check_start(model: PreTrainedModel, adapter: DictConfig, start: str | None) 
     adapted -= dict(model.named_modules()).keys() - language_modules(model).keys()  # text never reaches those
     if adapter.target_modules != "all-linear" and adapted != set(targets):
         raise UserError(f"{start} adapts other layers than adapter.target_modules names: leave that key out")
-    if bool(checkpoint_info(Path(start)).get("quantized_from")) != (adapter.name == "qlora"):
-        print(f"{start} was not trained with adapter={adapter.name} here: the base under it may be rounded otherwise.")
+
+
+def note_other_rounding(adapter: DictConfig, folder: str) -> None:
+    """In an adapter run, every model's base is in 4 bits or none is."""
+    if bool(checkpoint_info(Path(folder)).get("quantized_from")) != (adapter.name == "qlora"):
+        print(f"{folder} was not trained with adapter={adapter.name} here: the base under it may be rounded otherwise.")
 
 
 def _saved_weights(folder: str) -> dict[str, Tensor]:

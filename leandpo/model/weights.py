@@ -57,6 +57,8 @@ class Source:
             raise UserError(f"cannot open the model {self.base!r}: {reason}") from None
         if config.model_type == "dbrx":  # its files keep the rotary base where transformers does not look for it
             config.rope_parameters["rope_theta"] = config.attn_config.rope_theta
+        if (quantization := getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+            quantization["dequantize"] = True  # gpt-oss is published only in that form, which cannot be trained
         if (text_only := text_only_class(config)) and self._was_trained_as(text_only, config):
             config.architectures = [text_only]
         return config

@@ -189,13 +189,15 @@ def _check_model(
 ) -> PreTrainedModel:
     """Returns the model's skeleton, for further checks."""
     model_config = source.config()
-    if getattr(model_config, "quantization_config", None):
+    if (quantization := getattr(model_config, "quantization_config", None)) and not quantization.get("dequantize"):
         raise UserError(f"{source.base} is already quantised: name the plain model, with adapter=qlora if need be")
     adapters.require_packages(config, source)
     model = source.skeleton()
     check_takes_text(model, model_config)
     if config.sample_during_eval and not hasattr(model, "generate"):
         raise UserError(f"{type(model).__name__} has no generate method: set sample_during_eval=false")
+    if has_adapter(config) and source.adapter:
+        adapters.note_other_rounding(config.adapter, source.adapter)
     if is_policy:
         find_blocks(model, config.model.block_name)
         if has_adapter(config):

@@ -27,6 +27,8 @@ from leandpo.runtime.settings import LENGTHS, OF_DATA, differing, escaped, keep_
 # They decide which tensors a checkpoint holds.
 OF_STATE = ["optimizer", "optimizer_kwargs.momentum", "model.trainable", "model.policy_dtype", "adapter.name"]
 OF_STATE += [f"adapter.{key}" for key in ("r", "alpha", "target_modules", "train_embeddings")]
+OF_STATE += ["model.eos_token", "model.pad_token"]  # a new token makes the embeddings train
+INHERITED = ("name_or_path", "tokenizer_name_or_path", "chat_template", "archive")  # of `model`
 
 
 def lengthen(config: DictConfig, saved: DictConfig, schedule: Schedule, checkpoint: Path) -> Path | None:
@@ -58,7 +60,7 @@ def parent_checkpoint(config: DictConfig) -> Path | None:
 
 
 def inherit(config: DictConfig, saved: Any, run_dir: Path) -> Any:
-    """Fill in the models that the command leaves out. Returns the parent's config, if the run starts from there."""
+    """Fill in what the command leaves out of `model`. Returns the parent's config, if the run starts from there."""
     if saved and saved.resume_from != config.resume_from:
         raise CannotResume(f"{run_dir} holds a run that began with resume_from={saved.resume_from or 'null'}")
     if not (checkpoint := parent_checkpoint(config)):
@@ -68,7 +70,7 @@ def inherit(config: DictConfig, saved: Any, run_dir: Path) -> Any:
     migrate.keep_stored_settings(config, stored)
     keep_warmup(config, stored)
     needs_reference, models = build_loss(config.loss).needs_reference, with_paths_found(stored, folder).model
-    for key in ["name_or_path", "tokenizer_name_or_path", "archive", *(["reference"] if needs_reference else [])]:
+    for key in [*INHERITED, *(["reference"] if needs_reference else [])]:
         config.model[key] = escaped(config.model[key] or models[key])
     if not parent:
         return None

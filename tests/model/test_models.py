@@ -240,6 +240,42 @@ def test_weights_that_the_class_skips_come_out(train, start):
         assert torch.equal(weights["mtp.fc.weight"], extra["mtp.fc.weight"]) and "v_head.weight" not in weights
 
 
+@pytest.mark.parametrize("options", [[], ["adapter=lora"], slow(FSDP)], ids=str)
+def test_gpt_oss_trains_from_mxfp4_as_from_the_plain_weights(options, run, tiny, tmp_path):
+    """In MXFP4, 32 numbers of four bits, low half of a byte first, share a power of two."""
+    values = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+    packed, plain = (shutil.copytree(tiny("gpt_oss"), tmp_path / name) for name in ("packed", "plain"))
+    weights, stored, generator = weights_in(plain), {}, torch.Generator().manual_seed(0)
+    for name, weight in weights.items():
+        if not name.endswith("_proj"):
+            stored[name] = weight
+            continue
+        codes = torch.randint(16, weight.mT.unflatten(2, (-1, 32)).shape, generator=generator)
+        powers = torch.randint(-5, -2, codes.shape[:3], generator=generator)
+        weights[name] = (values[codes] * 2.0 ** powers[..., None]).flatten(2).mT.contiguous()
+        stored[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
+        stored[f"{name}_scales"] = (powers + 127).to(torch.uint8)
+    save_file(weights, plain / "model.safetensors")
+    save_file(stored, packed / "model.safetensors")
+    config = json.loads((plain / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (packed / "config.json").write_text(json.dumps(config))
+
+    actual, expected = (run(*SHORT, f"model.name_or_path={folder}", *options) for folder in (packed, plain))
+    assert_identical(actual, expected)
+    if options == ["adapter=lora"]:
+        merge(str(actual.folder / "LATEST"), saved := tmp_path / "merged", None, torch.float32, False)
+    else:
+        saved = actual.folder / "LATEST"
+    assert weights_in(saved).keys() == weights.keys() and "mxfp4" not in (saved / "config.json").read_text()
+
+
+def test_any_other_quantised_model_is_refused(run, tiny, tmp_path):
+    file = shutil.copytree(tiny(), tmp_path / "gptq") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": {"quant_method": "gptq"}}))
+    with pytest.raises(UserError, match="already quantised"):
+        run(f"model.name_or_path={file.parent}")
+
+
 def test_weights_keep_the_names_that_their_files_gave_them(train, built, tmp_path):
     """transformers reads experts one by one or stacked, and by itself would write them one by one."""
     model = shutil.copytree(built("mixtral"), tmp_path / "stacked")

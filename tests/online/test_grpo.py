@@ -148,6 +148,13 @@ def test_dapo_learns_nothing_where_no_sample_finishes(online, run, tiny):
     assert actual.series("finished/train") == actual.series("grad_norm") == [0, 0]
 
 
+def test_a_reference_that_moves_between_the_updates_on_a_batch_scores_it_again(online, run):
+    """Where it is always the policy, the KL term and its gradient are 0."""
+    options = [*online, "online.updates_per_batch=3"]
+    following, without = run(*options, "loss.beta=5", "reference_update.every=1"), run(*options)
+    assert following.series("loss/train") == pytest.approx(without.series("loss/train"), abs=1e-5)
+
+
 def test_the_learning_rate_counts_every_update(online, run):
     rates = run(*online, "online.updates_per_batch=2", "lr_schedule=linear").series("lr")
     assert rates == pytest.approx([LR, 0.75 * LR, 0.5 * LR, 0.25 * LR])

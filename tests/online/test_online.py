@@ -372,6 +372,13 @@ def test_every_loss_goes_online_and_gets_its_kind_of_example(loss, online, argum
     helpers.run_with(command, work)
 
 
+def test_ktos_mismatched_sample_keeps_to_the_models_positions(online, run, tiny, tmp_path):
+    rows = [{"prompt": prompt, "weight": 1} for prompt in ("the", " a" * 30, "the cat", " a" * 31)]
+    (tmp_path / "data/train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    short = [f"model.name_or_path={tiny('gpt2', max_position_embeddings=48)}", "max_length=null"]
+    assert run(*online, *short, "loss=kto", "online.max_new_tokens=null", "n_eval_examples=0").series("loss/train")
+
+
 def test_the_preview_shows_the_prompts_and_their_rows(online, arguments, rows, capsys):
     preview.main(helpers.compose(arguments(*online)))
     assert f"Prompt 2: {rows['train'][1]['prompt']!r}\n  row: {rows['train'][1]!r}" in capsys.readouterr().out

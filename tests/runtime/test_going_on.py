@@ -284,6 +284,15 @@ def test_after_an_early_stop_the_advice_asks_for_no_more_data(run, monkeypatch):
         run(*options, "early_stopping.patience=2", f"local_run_dir={folder}")
 
 
+def test_a_child_keeps_the_embeddings_that_new_tokens_made_its_parent_train(run):
+    parent = run("adapter=lora", "model.chat_template=chatml")
+    child = run("adapter=lora", f"resume_from={parent.folder}/LATEST", "n_epochs=2", "lr=0")
+    assert helpers.relative_error(child.weights(), parent.weights()) == 0
+    parent = run("adapter=lora", "model.pad_token='<pad>'")
+    with pytest.raises(UserError, match="cannot change model.pad_token"):
+        run("adapter=lora", f"resume_from={parent.folder}/LATEST", "n_epochs=2")
+
+
 class EndsByItsSeed(trainers.BasicTrainer):
     def observe_update(self, batch, metrics):
         if self.progress.updates > self.config.seed:
