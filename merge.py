@@ -11,14 +11,23 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 
 from leandpo import reward_model
+from leandpo.data.prompts import TRAINED
 from leandpo.data.tokenization import load_tokenizer
 from leandpo.errors import UserError
 from leandpo.files import writing_to
-from leandpo.model.checkpoint_info import ADAPTER_CONFIG, CHECKPOINT_INFO, UNFINISHED, AdapterBase, checkpoint_info
+from leandpo.model.checkpoint_info import (
+    ADAPTER_CONFIG,
+    CHECKPOINT_INFO,
+    UNFINISHED,
+    AdapterBase,
+    checkpoint_info,
+    trained_ids,
+)
 from leandpo.model.export import Export
 from leandpo.model.loading import load_merged
 from leandpo.model.weights import check_base, find_weights, has_tokenizer
@@ -53,7 +62,9 @@ def merge(
         with writing_to(output):
             export.write(unfinished, model.state_dict(), head, reading)
             model_card.write_for_merged(folder, unfinished)
-            if run_dir := checkpoint_info(folder).get("run_dir"):  # so that eval.py knows what it trained on
+            if ids := trained_ids(folder.resolve()):  # so that it is never evaluated on those, wherever its run goes
+                np.save(unfinished / TRAINED, sorted(ids))
+            if run_dir := checkpoint_info(folder).get("run_dir"):
                 (unfinished / CHECKPOINT_INFO).write_text(json.dumps({"run_dir": run_dir}))
             for file in list(unfinished.iterdir()):
                 file.rename(output / file.name)

@@ -158,7 +158,8 @@ class Loss(nn.Module):
     def check_per_example(self, returned: Columns, n_examples: int) -> None:
         for name, values in returned.items():
             if values.shape != (n_examples,):  # a mean would broadcast, and move with the sharding
-                raise UserError(f"{type(self).__name__} must return {name} per example, not as {list(values.shape)}.")
+                shapes = f"of shape [{n_examples}] here, not {list(values.shape)}"
+                raise UserError(f"{type(self).__name__} must return {name} per example, {shapes}.")
 
 
 class Needs:

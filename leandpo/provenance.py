@@ -31,7 +31,8 @@ from leandpo.redaction import redacted
 FORWARD_PASS = [PACKAGE / f"{name}.py" for name in ("logprobs", "packing", "attention", "recurrent", "head")]
 SAMPLER = [PACKAGE / "sampling.py"]
 LOOP = [ROOT / "trainers.py", *(PACKAGE / f"{name}.py" for name in ("batching", "optimizers", "reference"))]
-# Of the forward pass and of the sampler. Put in new ones after a change that moves no number beyond rounding.
+# Of the forward pass and of the sampler. After a change that moves no number beyond rounding, put in what
+# `edits()` returns, so that the caches still hit.
 RELEASED = ("4647f1ea812d1a2d", "f8751bc9c41510cb")
 # A run resumes only under the code that began it. Raise this after a refactoring, which then counts as no edit.
 RELEASE = "7"

@@ -29,8 +29,11 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def pytest_collection_finish():
-    gc.freeze()  # the libraries' objects, which every full collection would walk again
+@pytest.fixture(autouse=True)
+def spare_the_collector():
+    """A trainer collects garbage before it loads a model, and would walk all the libraries' objects each time."""
+    gc.collect()
+    gc.freeze()
 
 
 # Workers are real processes, forked from a server that has done the seconds of importing once.

@@ -32,6 +32,7 @@ from leandpo.examples import DataKind
 PAIR_SCORES = ("score_chosen", "score_rejected")  # a pair has these columns if it was made from scored responses
 ALONE = "no other response to its prompt"
 ONE_RESPONSE_HINT = ". Rows with one response suit loss=sft, or loss=kto if they have a label"
+RUN_TOGETHER = "WARNING: its prompts run into their responses, as in Why?Because. Call that column question"
 MOST_TOO_LONG = 0.5  # a length is expected to cost a dataset its longest rows, but not most of them
 HEAD = 100  # rows that show a split's columns, since a row of JSON may leave out a column that the others have
 ROWS_JUDGED, BARE_SHARE = 2000, 0.25  # well above the share of continuations that begin inside a word
@@ -285,13 +286,17 @@ def with_template(splits: Splits, encoder: Encoder) -> Splits:
     The start of its training split decides for both splits. A text that has markers of its own stays as it is.
     """
     train, markers = splits[0], encoder.template.markers
-    if train.reform or train.source.chat is not None or not encoder.template.is_the_models:
+    if train.reform or train.source.chat is not None:
         return splits
     start = replace(train, source=replace(train.source, max_skipped=1), rows=lambda: islice(train.rows(), ROWS_JUDGED))
     try:
         plain = [record for record in read_whole(start).kept if is_unmarked(record.prompt, markers)]
     except UserError:  # whoever reads all the rows will say where
         plain = []
+    if not encoder.template.is_the_models:  # such a model may well be meant to continue a prompt that has no response
+        if sum(runs_on(record) for record in plain if any(record.texts)) <= BARE_SHARE * len(plain):
+            return splits
+        return [replace(split, remark=RUN_TOGETHER) for split in splits]
     remark = "Its plain texts get no chat template (chat: true gives them the model's)" if plain else ""
     if is_bare := sum(map(runs_on, plain)) > BARE_SHARE * len(plain):
         remark = "Its bare prompts go through the model's chat template (chat: false keeps them)"

@@ -15,6 +15,7 @@ from leandpo.errors import UserError
 from leandpo.evaluation.policies import Policy, open_policy
 from leandpo.evaluation.runs import Run, run_of
 from leandpo.migrate import has_earlier_rules, sides_from_data
+from leandpo.model.checkpoint_info import trained_ids
 from leandpo.runtime.folders import get_local_dir
 from leandpo.runtime.foreign_code import check_loader
 
@@ -82,16 +83,16 @@ class HeldOut:
         for policy in policies:
             models, visited = list[Any]([policy.source.base, policy.folder]), set()
             while models:
-                if not (model := models.pop()) or not (run := run_of(Path(model))) or run.folder in visited:
+                if not (model := models.pop()) or (folder := Path(model).expanduser().resolve()) in visited:
                     continue
-                visited.add(run.folder)
-                models += [run.config.model.archive or run.config.model.name_or_path, run.config.resume_from]
-                is_own = run.folder == policy.folder.resolve().parent  # an earlier run's data may be long gone
-                if not (sides := self.sides(run) if is_own else self.kept(run)):
-                    print(f"  {run.folder} has no record of its prompts, so any that it trained on are not left out")
-                elif n_seen := sum(prompt.id in sides[1] for prompt in prompts):
-                    print(f"  {n_seen:,} prompts are left out, since they are in the training data of {run.folder}")
-                    prompts = [prompt for prompt in prompts if prompt.id not in sides[1]]
+                visited.add(folder)
+                if run := run_of(folder):
+                    models += [run.config.model.archive or run.config.model.name_or_path, run.config.resume_from]
+                is_own = run and run.folder == policy.folder.resolve().parent  # an earlier run's data may be long gone
+                trained = self.sides(run)[1] if run and is_own else trained_ids(folder)
+                if n_seen := sum(prompt.id in trained for prompt in prompts):
+                    print(f"  {n_seen:,} prompts are left out, since they are in the training data of {model}")
+                    prompts = [prompt for prompt in prompts if prompt.id not in trained]
         return prompts
 
     def kept(self, run: Run) -> Sides | None:

@@ -299,7 +299,9 @@ def start_group(label: str, groups: list[Group]) -> Group:
     if not all(map(agree, MEASURES)):
         say(f"{label}: the runs measured it differently, as in another precision. This row is {fullest.label}'s start.")
     finals |= {name: own[name][0] for name in own if name.startswith(WIN_RATE_AT) and 0 in own[name]}
-    for name in filter(at_start, ["rewards_eval/accuracies", *([] if has_samples else ["reward/eval", "loss/eval"])]):
+    logged = ["rewards_eval/accuracies", *([] if has_samples else ["loss/eval"])]
+    logged += [] if any("reward" in group.finals for group in groups) else ["reward/eval"]
+    for name in filter(at_start, logged):
         if agree(name) and len(at_start(name)) == sum(name in group.curves for group in groups):
             finals[name] = at_start(name)[0]
         else:

@@ -1,4 +1,4 @@
-"""What a checkpoint says of itself: its place in a run, whether it is whole, and an adapter's base."""
+"""A checkpoint's place in its run, what it trained on, whether it is whole, and an adapter's base."""
 
 import os
 import re
@@ -8,7 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from leandpo import checksums, migrate
+from leandpo.data.prompts import TRAINED, kept_prompts
 from leandpo.errors import UserError
 from leandpo.files import read_json
 
@@ -64,6 +67,20 @@ def checkpoint_info(folder: Path) -> dict[str, Any]:
     """Empty for a folder that another tool wrote."""
     file = folder / CHECKPOINT_INFO
     return migrate.checkpoint_info(read_json(file), folder.parent) if file.exists() else {}
+
+
+def trained_ids(model: Path) -> set[int]:
+    """Of a model's training prompts. A merged one has its own copy, and a checkpoint lies in its run or names it."""
+    folder = model.parent if model.name == "policy.pt" else model
+    if (folder / TRAINED).exists():
+        return set(np.load(folder / TRAINED).tolist())
+    info = checkpoint_info(folder)
+    for run_dir in dict.fromkeys([folder.parent, Path(info.get("run_dir") or folder.parent)]):
+        if sides := kept_prompts(run_dir):
+            return sides[1]
+    if info:
+        print(f"{folder} has no run with a record of its prompts, so those that it trained on may be evaluated on.")
+    return set()
 
 
 def read_progress(folder: Path | None) -> Progress:

@@ -216,7 +216,7 @@ def _under_adapter(adapter: Path, name: str | None, trust_remote_code: bool) -> 
 
 
 def _base_at(own: AdapterBase, adapter: Path, name: str | None, trust_remote_code: bool) -> Source:
-    own = replace(own, archive=_as_earlier_end(own, trust_remote_code) or own.archive)
+    own = replace(own, archive=as_earlier_end(own.archive, own.fingerprint, trust_remote_code))
     archive = own.archive if own.archive and Path(own.archive).exists() else None
     is_gone = archive != own.archive or (not archive and is_missing_folder(own.name or ""))
     if is_gone and (name is None or (own.archive and not own.fingerprint)):
@@ -229,16 +229,16 @@ def _base_at(own: AdapterBase, adapter: Path, name: str | None, trust_remote_cod
     return base
 
 
-def _as_earlier_end(own: AdapterBase, trust_remote_code: bool) -> str | None:
-    """A run that was made longer has its old LATEST under another name."""
-    run_dir, _, file = (own.archive or "").rpartition(f"/{FINAL}")
-    if not (run_dir and own.fingerprint):
-        return None
+def as_earlier_end(path: str | None, fingerprint: str | None, trust_remote_code: bool) -> str | None:
+    """Where those weights are now: a run that was made longer has its old LATEST under another name."""
+    run_dir, _, file = (path or "").rpartition(f"/{FINAL}")
+    if not (run_dir and fingerprint):
+        return path
     for mark in sorted(Path(run_dir).glob(f"*/{WAS_FINAL}")):
         with suppress(UserError):  # it is damaged, or lacks that file
-            if find_weights(end := f"{mark.parent}{file}", None, trust_remote_code).has_fingerprint(own.fingerprint):
+            if find_weights(end := f"{mark.parent}{file}", None, trust_remote_code).has_fingerprint(fingerprint):
                 return end
-    return None
+    return path
 
 
 def has_tokenizer(name: str) -> bool:

@@ -25,9 +25,9 @@ from leandpo.model.checkpoint_info import (
     BESIDE_THE_MODEL,
     FINAL,
     check_whole,
-    checkpoint_info,
     newest_checkpoint,
     read_progress,
+    trained_ids,
 )
 from leandpo.model.weights import Source, check_base
 from leandpo.provenance import Code
@@ -226,11 +226,7 @@ def _trained_before(run_dir: Path, examples: int, models: list[Any]) -> set[int]
     """The ids of the prompts that the run has trained on, or at its start, the runs that saved these models."""
     if examples and (own := kept_prompts(run_dir)):
         return own[1]
-    runs = set[Path]()
-    for model in map(Path, filter(None, models)):
-        if info := checkpoint_info(model):  # a copy names its run
-            runs |= {model.parent, Path(info.get("run_dir") or model.parent)}
-    return set().union(*(sides[1] for sides in map(kept_prompts, runs) if sides))
+    return set().union(*(trained_ids(Path(model)) for model in models if model))
 
 
 def _record_prompts(run_dir: Path, data: PreparedData, trained_before: set[int]) -> None:

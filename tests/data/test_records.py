@@ -17,7 +17,7 @@ def test_the_report_accounts_for_every_row(load, capsys):
     rows += [pair("Q", "a", "a"), pair("Q", "\ud83d", "b"), pair("Q", " a", " b", id=7)]
     rows += [pair("Q", [user("Q"), assistant("a"), user("?"), assistant("c")], [user("Q"), assistant("d")])]
     for _ in ("tokenised", "cached"):
-        assert len(load(rows).train) == 1
+        assert len(load(rows, source={"chat": False}).train) == 1
         heading, *lines, _ = capsys.readouterr().out.splitlines()
         assert heading.endswith("rows.jsonl: 8 rows read, 1 examples used, 0 held out")
         assert [line.strip() for line in lines] == [
@@ -234,6 +234,13 @@ def test_bare_questions_go_through_the_models_own_template(real, texts, capsys, 
     for kept in (read(real("smollm2"), source={"chat": False}), read()):
         assert kept[0][0] == BARE[case][0]["prompt"]
     assert "chat template" not in capsys.readouterr().out
+
+
+def test_without_a_template_bare_questions_get_a_warning(texts, capsys):
+    texts([pair("The sky is", " blue", " red")])
+    assert "WARNING" not in capsys.readouterr().out
+    texts([WHY])
+    assert "WARNING: its prompts run into their responses" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 import torch
 from evaluating import evaluate, pairs_from, plain_scores, samples_of, save_classifier, tables_of, write_rows
 from helpers import Run, compose, plain_model, tiny_tokenizer
-from stored_runs import unpacked
+from stored_runs import merged, unpacked
 from transformers import AutoModelForCausalLM
 
 import eval as eval_script
@@ -193,11 +193,24 @@ def test_no_model_is_asked_what_it_or_a_run_before_it_trained_on(trained, run, p
     assert {row["prompt"] for row in Run(tmp_path / "pairs").read("test.jsonl")} <= unseen
 
 
-def test_an_earlier_run_without_a_record_of_its_prompts_is_named(trained, run, capsys):
+def test_a_merged_model_knows_its_training_prompts_once_its_run_is_gone(run, pairs, tmp_path):
+    adapter = run("adapter=lora").folder
+    merged(adapter / "LATEST", model := tmp_path / "merged")
+    shutil.rmtree(adapter)
+    rows = Run(pairs).read("train.jsonl")[:3] + [{"prompt": "new", "chosen": " a", "rejected": " b"}]
+    (data := tmp_path / "second").mkdir()
+    write_rows(data / "train.jsonl", Run(pairs).read("test.jsonl"))
+    evaluate_model(model, write_rows(data / "test.jsonl", rows), tmp_path / "results")
+    assert asked(tmp_path / "results", 0) == ["new"]
+    assert len(run(f"model.archive={model}", f"datasets=[{data}]").read("by_example.jsonl")[0]["loss"]) == 1
+
+
+def test_an_earlier_run_without_a_record_of_its_prompts_is_named(run, capsys):
+    trained = run().folder
     second = run(f"model.archive={trained}/LATEST").folder
     (trained / "held_out.jsonl").unlink()
     evaluate(second, "last_only=true")
-    assert f"{trained} has no record of its prompts" in capsys.readouterr().out
+    assert f"{trained}/LATEST has no run with a record of its prompts" in capsys.readouterr().out
 
 
 @pytest.mark.slow

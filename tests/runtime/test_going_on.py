@@ -71,12 +71,13 @@ def test_a_longer_run_keeps_its_first_end_for_the_runs_that_stand_on_it(run, tmp
     end = run(*options, "n_examples=4").weights()
     child = run(*ADAM, "n_examples=15", f"resume_from={tmp_path / 'first/LATEST'}")
     adapter = run(*LORA, "n_examples=7", f"model.archive={tmp_path / 'first/LATEST'}").folder / "LATEST"
-    before = merged(adapter, tmp_path / "before")
+    before, measured = merged(adapter, tmp_path / "before"), evaluate(adapter, "include_start=true")
     with pytest.raises(UserError, match="debug=true saves nothing"):
         run(*options, "debug=true")
     assert helpers.relative_error(run(*options).weights("step-4"), end) == 0
     assert sorted(path.name for path in tmp_path.glob("first/step-*")) == ["step-12", "step-4"]
     assert helpers.relative_error(merged(adapter, tmp_path / "after"), before) == 0
+    assert evaluate(adapter, "include_start=true") == measured
     (_, _, *again), _ = prepare_repeat(child.folder, tmp_path / "again", [], its_code=False)
     assert "set resume_from to step-4" in Script(again).error()
     assert Script([*again, f"resume_from={tmp_path / 'first/step-4'}"]).wait().status == 0

@@ -123,7 +123,7 @@ def test_a_released_adapter_is_checked_by_its_runs_record(stored, tiny, capsys):
         merged("lora/step-14", stored / "wrong")
     shutil.copy(stored / "right" / "model.safetensors", "model")
     assert merged(shutil.copytree("lora/step-14", stored / "alone"), stored / "unchecked", "model")
-    assert "unchecked" in capsys.readouterr().out.splitlines()[-2]
+    assert "so it is put on model unchecked" in capsys.readouterr().out
 
 
 def test_data_that_is_split_again_does_not_change_what_was_held_out(run, data, tmp_path, capsys):
