@@ -34,8 +34,7 @@ from leandpo.evaluation.rewards import RewardModel, reward_from
 from leandpo.evaluation.runs import MEASURES, Row, Run
 from leandpo.evaluation.work import FILE_NAME, Memo, workers
 from leandpo.model.checkpoint_info import ADAPTER_CONFIG
-from leandpo.model.weights import as_earlier_end, check_base, policy_source, reference_source, vocabulary_of
-from leandpo.runtime.settings import escaped
+from leandpo.model.weights import check_base, policy_source, reference_source, vocabulary_of
 from utils import run_with_hydra
 
 # Streams of random numbers, far from those of make_pairs.py: a sample must not meet itself as the chosen response.
@@ -239,15 +238,12 @@ def find_opponent(options: DictConfig) -> Policy:
 def trained_with(run: Run, kind: str, last: Policy) -> Policy:
     """A run's reference or start weights, which must still be what they were."""
     hint = "reference= names another for the KL, without include_start"
-    model, fingerprint = run.config.model.copy(), run.config.run_info.fingerprints[kind]
-    for key in ("name_or_path", "archive", *(["reference"] if kind == "reference" else [])):
-        model[key] = escaped(as_earlier_end(model[key], fingerprint, last.source.trust_remote_code))
     try:
-        source = (reference_source if kind == "reference" else policy_source)(model)
+        source = (reference_source if kind == "reference" else policy_source)(run.config.model)
     except UserError as error:
         raise UserError(f"{run.folder}: {error}. Put it back, or start where training started; {hint}") from None
     policy = Policy(replace(source, trust_remote_code=last.source.trust_remote_code), run.config, last.tokenizer)
-    if not policy.source.has_fingerprint(fingerprint):
+    if not policy.source.has_fingerprint(run.config.run_info.fingerprints[kind]):
         raise UserError(f"the {kind} of {run.folder} changed since it was trained, in {policy.folder}; {hint}")
     return policy
 

@@ -62,7 +62,8 @@ def merge(
         with writing_to(output):
             export.write(unfinished, model.state_dict(), head, reading)
             model_card.write_for_merged(folder, unfinished)
-            if ids := trained_ids(folder.resolve()):  # so that it is never evaluated on those, wherever its run goes
+            # So that it is never evaluated on those, wherever its run goes. Another tool's adapter has only its base's.
+            if ids := trained_ids(folder.resolve()) or trained_ids(Path(source.base)):
                 np.save(unfinished / TRAINED, sorted(ids))
             if run_dir := checkpoint_info(folder).get("run_dir"):
                 (unfinished / CHECKPOINT_INFO).write_text(json.dumps({"run_dir": run_dir}))

@@ -7,6 +7,7 @@ It takes train.py's arguments and fills the same cache, so the training run that
 
 from itertools import groupby
 from operator import itemgetter
+from pathlib import Path
 
 import numpy as np
 from omegaconf import DictConfig
@@ -19,6 +20,7 @@ from leandpo.loss_api import Needs
 from leandpo.loss_config import build_loss
 from leandpo.model.weights import tokenizer_for
 from leandpo.runtime.folders import get_local_dir
+from leandpo.runtime.going_on import inherit
 from leandpo.runtime.settings import check_values
 from preference_datasets import prepare_data
 from utils import run_with_hydra
@@ -76,6 +78,7 @@ def pieces(ids: list[int], tokenizer: Tokenizer) -> list[str]:
 
 def main(config: DictConfig) -> None:
     check_values(config)
+    inherit(config, None, Path())
     n_shown = config.n_preview_examples
     needs, tokenizer = Needs(build_loss(config.loss)), tokenizer_for(config.model)
     cache_dir = get_local_dir(config.local_dirs)

@@ -29,7 +29,7 @@ from leandpo.runtime.folders import claim_folder, get_local_dir, locked, name_ru
 from leandpo.runtime.going_on import inherit, start_from
 from leandpo.runtime.job import Job, make_job
 from leandpo.runtime.launch import count_workers, launch
-from leandpo.runtime.settings import OF_DATA, differing, resolve
+from leandpo.runtime.settings import OF_DATA, check_same_numbers, differing, resolve
 from leandpo.runtime.sweep import Runs, telling_how
 from preference_datasets import prepare_data
 from utils import run_with_hydra
@@ -45,6 +45,8 @@ def prepare(config: DictConfig, cleanup: ExitStack) -> Job | None:
     with telling_how(config, run_dir):
         saved = claim_folder(config, run_dir)
         parent = inherit(config, saved, run_dir)
+        if saved:
+            check_same_numbers(saved, config)
         checked = check_models(config, count_workers(config), reward_function(config))
         if not saved:
             check_new_run(config, checked)

@@ -32,7 +32,8 @@ from leandpo.examples import DataKind
 PAIR_SCORES = ("score_chosen", "score_rejected")  # a pair has these columns if it was made from scored responses
 ALONE = "no other response to its prompt"
 ONE_RESPONSE_HINT = ". Rows with one response suit loss=sft, or loss=kto if they have a label"
-RUN_TOGETHER = "WARNING: its prompts run into their responses, as in Why?Because. Call that column question"
+RUN_TOGETHER = "WARNING: its prompts run into their responses, as in Why?Because. Call that column question, "
+RUN_TOGETHER += "or if they are meant to, set chat: false"
 MOST_TOO_LONG = 0.5  # a length is expected to cost a dataset its longest rows, but not most of them
 HEAD = 100  # rows that show a split's columns, since a row of JSON may leave out a column that the others have
 ROWS_JUDGED, BARE_SHARE = 2000, 0.25  # well above the share of continuations that begin inside a word

@@ -57,7 +57,7 @@ def find_runs(path: object, with_models: bool = False) -> list[Run]:
         refuse_if({"name", "identity"} - set(record := read_yaml(file)), f"{file} is damaged: evaluate the model anew")
         config = {"seed": 0, "loss": {"name": record.name}, "run_info": {"fingerprints": {"model": record.identity}}}
         runs.append(Run(file.parent, OmegaConf.create(config), {}))
-    refuse_if(not runs, f"{path} holds no run, which has train.py's {METRICS}. A mere model is a model.name_or_path")
+    refuse_if(not runs, f"{path} holds no run of train.py. To sample from a model, give model.name_or_path=")
     return runs
 
 

@@ -6,6 +6,7 @@ import pickle
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -216,7 +217,7 @@ def _under_adapter(adapter: Path, name: str | None, trust_remote_code: bool) -> 
 
 
 def _base_at(own: AdapterBase, adapter: Path, name: str | None, trust_remote_code: bool) -> Source:
-    own = replace(own, archive=as_earlier_end(own.archive, own.fingerprint, trust_remote_code))
+    own = replace(own, **{key: as_earlier_end(getattr(own, key), own.fingerprint) for key in ("name", "archive")})
     archive = own.archive if own.archive and Path(own.archive).exists() else None
     is_gone = archive != own.archive or (not archive and is_missing_folder(own.name or ""))
     if is_gone and (name is None or (own.archive and not own.fingerprint)):
@@ -229,14 +230,14 @@ def _base_at(own: AdapterBase, adapter: Path, name: str | None, trust_remote_cod
     return base
 
 
-def as_earlier_end(path: str | None, fingerprint: str | None, trust_remote_code: bool) -> str | None:
+def as_earlier_end(path: str | None, fingerprint: str | None) -> Any:
     """Where those weights are now: a run that was made longer has its old LATEST under another name."""
     run_dir, _, file = (path or "").rpartition(f"/{FINAL}")
     if not (run_dir and fingerprint):
         return path
     for mark in sorted(Path(run_dir).glob(f"*/{WAS_FINAL}")):
         with suppress(UserError):  # it is damaged, or lacks that file
-            if find_weights(end := f"{mark.parent}{file}", None, trust_remote_code).has_fingerprint(fingerprint):
+            if find_weights(end := f"{mark.parent}{file}", None, False).has_fingerprint(fingerprint):
                 return end
     return path
 

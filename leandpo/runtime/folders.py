@@ -32,11 +32,12 @@ from leandpo.model.checkpoint_info import (
     remove_unfinished,
 )
 from leandpo.model.precision import Precision
+from leandpo.model.weights import as_earlier_end
 from leandpo.optimizers import optimizer_copies
 from leandpo.provenance import DIFF, OUTSIDE, STARTS
 from leandpo.reference import moves
 from leandpo.runtime.log import LOGS, METRICS
-from leandpo.runtime.settings import PLACES, check_same_numbers, defaults_for, escaped, flatten, keep_warmup
+from leandpo.runtime.settings import PLACES, defaults_for, escaped, flatten, keep_warmup
 
 FORMAT_VERSION = 3
 # What a run writes, replaces or deletes in its folder.
@@ -102,14 +103,13 @@ def locked(run_dir: Path) -> Iterator[None]:
 
 
 def claim_folder(config: DictConfig, run_dir: Path) -> Any:
-    """The config of the run in it, if that got as far as an update. Refuses other settings, and a user's own files."""
+    """The config of the run in it, if that got as far as an update. Refuses a user's own files."""
     file, metrics = run_dir / "config.yaml", run_dir / METRICS
     if newest_checkpoint(run_dir) or (metrics.exists() and b"loss/train" in metrics.read_bytes()):
         if not file.exists() or "run_info" not in (saved := read_config(run_dir)):
             raise UserError(f"{run_dir} holds a run that cannot be resumed; model.archive can start from its weights")
         migrate.keep_stored_settings(config, saved)
         keep_warmup(config, saved)
-        check_same_numbers(saved, config)
         return saved
     if in_the_way := [name for name in [*WRITTEN, BEST] if os.path.lexists(run_dir / name)]:
         with suppress(OSError, UserError):
@@ -149,6 +149,8 @@ def with_paths_found(config: DictConfig, run_dir: Path) -> Any:
     for key, value in flatten(OmegaConf.to_container(config, resolve=True)).items():
         if PLACES.fullmatch(key) and not key.endswith(".loader") and found(value) != value:
             OmegaConf.update(config, key, escaped(found(value)))
+    for key, kind in {"name_or_path": "start weights", "archive": "start weights", "reference": "reference"}.items():
+        config.model[key] = escaped(as_earlier_end(config.model[key], config.run_info.fingerprints.get(kind)))
     return config
 
 

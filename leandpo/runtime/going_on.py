@@ -27,8 +27,8 @@ from leandpo.runtime.settings import LENGTHS, OF_DATA, differing, escaped, keep_
 # They decide which tensors a checkpoint holds.
 OF_STATE = ["optimizer", "optimizer_kwargs.momentum", "model.trainable", "model.policy_dtype", "adapter.name"]
 OF_STATE += [f"adapter.{key}" for key in ("r", "alpha", "target_modules", "train_embeddings")]
-OF_STATE += ["model.eos_token", "model.pad_token"]  # a new token makes the embeddings train
-INHERITED = ("name_or_path", "tokenizer_name_or_path", "chat_template", "archive")  # of `model`
+INHERITED = ["name_or_path", "archive", "tokenizer_name_or_path"]  # of `model`
+INHERITED += ["chat_template", "chat_template_kwargs", "eos_token", "pad_token"]
 
 
 def lengthen(config: DictConfig, saved: DictConfig, schedule: Schedule, checkpoint: Path) -> Path | None:

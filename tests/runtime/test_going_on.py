@@ -71,17 +71,28 @@ def test_a_longer_run_keeps_its_first_end_for_the_runs_that_stand_on_it(run, tmp
     end = run(*options, "n_examples=4").weights()
     child = run(*ADAM, "n_examples=15", f"resume_from={tmp_path / 'first/LATEST'}")
     adapter = run(*LORA, "n_examples=7", f"model.archive={tmp_path / 'first/LATEST'}").folder / "LATEST"
-    before, measured = merged(adapter, tmp_path / "before"), evaluate(adapter, "include_start=true")
+    before, measured = merged(adapter, tmp_path / "before"), evaluate(adapter.parent, "include_start=true")
     with pytest.raises(UserError, match="debug=true saves nothing"):
         run(*options, "debug=true")
     assert helpers.relative_error(run(*options).weights("step-4"), end) == 0
     assert sorted(path.name for path in tmp_path.glob("first/step-*")) == ["step-12", "step-4"]
     assert helpers.relative_error(merged(adapter, tmp_path / "after"), before) == 0
-    assert evaluate(adapter, "include_start=true") == measured
+    assert evaluate(adapter.parent, "include_start=true") == measured
     (_, _, *again), _ = prepare_repeat(child.folder, tmp_path / "again", [], its_code=False)
     assert "set resume_from to step-4" in Script(again).error()
     assert Script([*again, f"resume_from={tmp_path / 'first/step-4'}"]).wait().status == 0
     assert_ends_alike(helpers.Run(tmp_path / "again"), child)
+
+
+def test_the_runs_that_started_from_an_end_find_it_once_that_run_is_longer(run, tmp_path):
+    first = run("n_examples=7").folder
+    start = f"model.name_or_path={first}/LATEST"
+    adapter, full = run(*LORA, start).folder / "LATEST", run(start)
+    before = merged(adapter, tmp_path / "before")
+    run(f"local_run_dir={first}")
+    assert helpers.relative_error(merged(adapter, tmp_path / "after"), before) == 0
+    assert evaluate(adapter.parent, "include_start=true")[0]["kl"] == 0
+    assert run("model.name_or_path=null", f"resume_from={full.folder}/LATEST", "n_epochs=2").weights()
 
 
 @pytest.mark.parametrize("key, more", [("resume_from", []), ("model.archive", []), ("model.archive", ONLINE)], ids=str)
@@ -285,13 +296,14 @@ def test_after_an_early_stop_the_advice_asks_for_no_more_data(run, monkeypatch):
         run(*options, "early_stopping.patience=2", f"local_run_dir={folder}")
 
 
-def test_a_child_keeps_the_embeddings_that_new_tokens_made_its_parent_train(run):
-    parent = run("adapter=lora", "model.chat_template=chatml")
-    child = run("adapter=lora", f"resume_from={parent.folder}/LATEST", "n_epochs=2", "lr=0")
-    assert helpers.relative_error(child.weights(), parent.weights()) == 0
-    parent = run("adapter=lora", "model.pad_token='<pad>'")
-    with pytest.raises(UserError, match="cannot change model.pad_token"):
-        run("adapter=lora", f"resume_from={parent.folder}/LATEST", "n_epochs=2")
+@pytest.mark.parametrize("setting", ["model.chat_template=chatml", "model.pad_token='<pad>'"])
+def test_a_child_keeps_the_embeddings_that_new_tokens_made_its_parent_train(setting, run, tmp_path):
+    parent = run("adapter=lora", setting, "+model.chat_template_kwargs.enable_thinking=false")
+    for n_epochs in (2, 3):  # the second time in its own folder
+        going_on = [f"resume_from={parent.folder}/LATEST", f"n_epochs={n_epochs}", f"local_run_dir={tmp_path}/child"]
+        child = run("adapter=lora", "lr=0", *going_on)
+        assert helpers.relative_error(child.weights(), parent.weights()) == 0
+    assert find_runs(child.folder)[0].config.model.chat_template_kwargs == {"enable_thinking": False}
 
 
 class EndsByItsSeed(trainers.BasicTrainer):
