@@ -62,7 +62,7 @@ def merge(
         with writing_to(output):
             export.write(unfinished, model.state_dict(), head, reading)
             model_card.write_for_merged(folder, unfinished)
-            # So that it is never evaluated on those, wherever its run goes. Another tool's adapter has only its base's.
+            # Evaluation leaves these prompts out, wherever the run goes. Another tool's adapter has only its base's.
             if ids := trained_ids(folder.resolve()) or trained_ids(Path(source.base)):
                 np.save(unfinished / TRAINED, sorted(ids))
             if run_dir := checkpoint_info(folder).get("run_dir"):

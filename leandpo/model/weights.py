@@ -232,7 +232,7 @@ def _base_at(own: AdapterBase, adapter: Path, name: str | None, trust_remote_cod
 
 def as_earlier_end(path: str | None, fingerprint: str | None) -> Any:
     """Where those weights are now: a run that was made longer has its old LATEST under another name."""
-    run_dir, _, file = (path or "").rpartition(f"/{FINAL}")
+    run_dir, _, file = str(path).rpartition(f"/{FINAL}")
     if not (run_dir and fingerprint):
         return path
     for mark in sorted(Path(run_dir).glob(f"*/{WAS_FINAL}")):
