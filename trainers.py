@@ -419,7 +419,7 @@ class BasicTrainer:
         passes = [(job.policy, 2 if self.policy.peft_model else 3)]
         passes += [(job.reference or job.policy, self.reference.forward_passes)]
         passes += [(source, self.frozen_models[name].forward_passes) for name, source in job.frozen.items()]
-        return sum(count * self.flops[source].forward(batch) for source, count in passes)
+        return sum(count * self.flops[source].forward(batch) for source, count in passes if count)
 
     def counters(self) -> dict[str, float]:
         return {"counters/examples": self.progress.examples, "counters/updates": self.progress.updates}

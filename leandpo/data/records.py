@@ -294,12 +294,13 @@ def with_template(splits: Splits, encoder: Encoder) -> Splits:
         plain = [record for record in read_whole(start).kept if is_unmarked(record.prompt, markers)]
     except UserError:  # whoever reads all the rows will say where
         plain = []
-    if not encoder.template.is_the_models:  # such a model may well be meant to continue a prompt that has no response
-        if sum(runs_on(record) for record in plain if any(record.texts)) <= BARE_SHARE * len(plain):
-            return splits
-        return [replace(split, remark=RUN_TOGETHER) for split in splits]
+    # A model without a template may well be meant to continue a prompt that has no response.
+    judged = [record for record in plain if encoder.template.is_the_models or any(record.texts)]
+    is_bare = sum(map(runs_on, judged)) > BARE_SHARE * len(plain)
+    if not encoder.template.is_the_models:
+        return [replace(split, remark=RUN_TOGETHER) for split in splits] if is_bare else splits
     remark = "Its plain texts get no chat template (chat: true gives them the model's)" if plain else ""
-    if is_bare := sum(map(runs_on, plain)) > BARE_SHARE * len(plain):
+    if is_bare:
         remark = "Its bare prompts go through the model's chat template (chat: false keeps them)"
     return [replace(split, reform=partial(_reformed, markers, is_bare), remark=remark) for split in splits]
 

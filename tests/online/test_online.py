@@ -14,7 +14,7 @@ import pytest
 import rules
 import torch
 import torch.nn.functional as F
-from evaluating import evaluate, plain_scores, save_classifier
+from evaluating import evaluate, plain_scores, save_classifier, tables_of
 from helpers import ROOT, WORDS, plain_logps, plain_model, relative_error, tiny_tokenizer
 from loss_cases import lists_of, make
 from plain_training import SPLIT, TWO, TWO_ACCUMULATED
@@ -285,12 +285,10 @@ def test_the_report_averages_seeds_and_draws_their_rewards(online, run, drawn, t
     assert "reward_train" in drawn
 
 
-def test_the_start_keeps_its_held_out_reward_beside_samples_that_have_none(online, run, tmp_path):
+def test_the_start_keeps_its_held_out_reward_beside_samples_that_have_none(online, run):
     trained = run(*online, "n_examples=5")
     evaluate(trained.folder, "include_start=true")
-    report_script.report([str(trained.folder)], tmp_path / "report", None, {})
-    heading, _, start, *_ = (line.split(" | ") for line in (tmp_path / "report/results.md").read_text().splitlines())
-    assert start[heading.index("Held-out reward")] == f"{trained.series('reward/eval')[0]:.3f}"
+    assert tables_of(trained.folder)[0]["start"]["Held-out reward"] == f"{trained.series('reward/eval')[0]:.3f}"
 
 
 def test_a_resumed_run_knows_of_other_prompts_and_of_another_reward_function(online, run, tmp_path, monkeypatch):

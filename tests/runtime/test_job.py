@@ -122,6 +122,7 @@ def test_a_released_adapter_is_checked_by_its_runs_record(stored, tiny, capsys):
     with pytest.raises(UserError, match="trained on other weights"):
         merged("lora/step-14", stored / "wrong")
     shutil.copy(stored / "right" / "model.safetensors", "model")
+    assert "unchecked" not in capsys.readouterr().out
     assert merged(shutil.copytree("lora/step-14", stored / "alone"), stored / "unchecked", "model")
     assert "so it is put on model unchecked" in capsys.readouterr().out
 
