@@ -118,6 +118,15 @@ def test_the_preview_marks_scored_tokens_and_needs_no_weights(arguments, tmp_pat
     assert next(line for line in lines if line.startswith("chosen [[")).endswith("|你|<|endoftext|>]]")
 
 
+def test_the_preview_of_a_child_run_has_its_parents_template(run, arguments, tmp_path, capsys):
+    data = write_jsonl(tmp_path / "chats.jsonl", [pair([user(f"Hi {n}")], " yes", " no") for n in range(8)])
+    options = [f"datasets=[{data}]", "n_eval_examples=0"]
+    parent = run(*options, "model.chat_template=chatml").folder
+    capsys.readouterr()
+    preview.main(helpers.compose(arguments(*options, f"resume_from={parent}/LATEST")))
+    assert "'<|im_start|>user\\nHi " in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("unit", [" the sky 天", " \N{REPLACEMENT CHARACTER}" * 2])
 def test_the_preview_decodes_each_token_a_few_times(tokenizer, monkeypatch, unit):
     ids, lengths, decode = tokenizer.encode(unit * 200, add_special_tokens=False), [], tokenizer.decode

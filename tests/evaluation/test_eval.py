@@ -12,6 +12,7 @@ import pytest
 import torch
 from evaluating import evaluate, pairs_from, plain_scores, samples_of, save_classifier, tables_of, write_rows
 from helpers import Run, compose, plain_model, tiny_tokenizer
+from peft import LoraConfig, get_peft_model
 from stored_runs import merged, unpacked
 from transformers import AutoModelForCausalLM
 
@@ -193,10 +194,14 @@ def test_no_model_is_asked_what_it_or_a_run_before_it_trained_on(trained, run, p
     assert {row["prompt"] for row in Run(tmp_path / "pairs").read("test.jsonl")} <= unseen
 
 
-def test_a_merged_model_knows_its_training_prompts_once_its_run_is_gone(run, pairs, tmp_path):
-    adapter = run("adapter=lora").folder
-    merged(adapter / "LATEST", model := tmp_path / "merged")
-    shutil.rmtree(adapter)
+@pytest.mark.parametrize("is_ours", [True, False], ids=["our adapter", "peft's adapter on our model"])
+def test_a_merged_model_knows_its_training_prompts_once_its_run_is_gone(is_ours, run, pairs, tmp_path):
+    folder = run("adapter=lora" if is_ours else "adapter=none").folder
+    adapter = folder / "LATEST"
+    if not is_ours:
+        get_peft_model(plain_model(adapter), LoraConfig(r=2)).save_pretrained(adapter := tmp_path / "peft")
+    merged(adapter, model := tmp_path / "merged")
+    shutil.rmtree(folder)
     rows = Run(pairs).read("train.jsonl")[:3] + [{"prompt": "new", "chosen": " a", "rejected": " b"}]
     (data := tmp_path / "second").mkdir()
     write_rows(data / "train.jsonl", Run(pairs).read("test.jsonl"))

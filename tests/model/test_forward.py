@@ -21,6 +21,7 @@ from leandpo.architecture import find_blocks
 from leandpo.attention import attend_where
 from leandpo.batching import n_tokens
 from leandpo.examples import Example
+from leandpo.head import Logits
 from leandpo.packing import by_response
 
 
@@ -84,6 +85,14 @@ def test_no_tensor_spans_the_vocabulary_or_the_row_twice(tiny, monkeypatch):
     assert max(shape.numel() for shape in seen.shapes if config.vocab_size in shape) == config.vocab_size * 32
     assert max(shape.numel() for shape in seen.shapes) <= row * config.intermediate_size < row * row
     assert not [name for name in seen.names if "_local_scalar_dense" in name], "a host read"
+
+
+def test_a_teachers_head_is_not_copied_to_float32():
+    """A loss reads its logits with gradients on. Only an accelerator, and the meta device, multiply into float32."""
+    hidden, weight = (torch.empty(rows, 8, dtype=torch.bfloat16, device="meta") for rows in (3, 100))
+    with Operations() as seen:
+        assert Logits(hidden, weight)[:].dtype == torch.float32
+    assert not [name for name in seen.names if "copy" in name]
 
 
 def test_the_fused_kernel_is_given_the_right_problem(tiny, monkeypatch):
