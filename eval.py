@@ -33,7 +33,7 @@ from leandpo.evaluation.policies import Policy, Questions, open_policy, rewards_
 from leandpo.evaluation.rewards import RewardModel, reward_from
 from leandpo.evaluation.runs import MEASURES, Row, Run
 from leandpo.evaluation.work import FILE_NAME, Memo, workers
-from leandpo.model.checkpoint_info import ADAPTER_CONFIG
+from leandpo.model.checkpoint_info import ADAPTER_CONFIG, is_checkpoint
 from leandpo.model.weights import check_base, policy_source, reference_source, vocabulary_of
 from utils import run_with_hydra
 
@@ -229,7 +229,7 @@ def find_opponent(options: DictConfig) -> Policy:
     """A run's last checkpoint, one of its checkpoints, or else any model."""
     path = Path(str(options.against)).expanduser()
     is_model = any((path / name).exists() for name in ("config.json", ADAPTER_CONFIG))
-    if path.exists() and (not is_model or runs.open_run(path.resolve().parent)):
+    if path.exists() and (not is_model or (is_checkpoint(path) and runs.open_run(path.resolve().parent))):
         return policies.open_only_policy(runs.find_runs(path), options)
     settings = {key: options.model[key] for key in ("policy_dtype", "trust_remote_code") if options.model[key]}
     return open_policy(policies.as_run(options.against, settings, path), options)

@@ -32,6 +32,7 @@ from leandpo.model.export import Export
 from leandpo.model.loading import load_merged
 from leandpo.model.weights import check_base, find_weights, has_tokenizer
 from leandpo.runtime import model_card
+from leandpo.runtime.folders import with_ancestors
 from utils import one_line_errors, parser_for
 
 
@@ -62,8 +63,8 @@ def merge(
         with writing_to(output):
             export.write(unfinished, model.state_dict(), head, reading)
             model_card.write_for_merged(folder, unfinished)
-            # Evaluation leaves these prompts out, wherever the run goes. Another tool's adapter has only its base's.
-            if ids := trained_ids(folder.resolve()) or trained_ids(Path(source.base)):
+            # Evaluation leaves these prompts out, wherever the runs go.
+            if ids := set().union(*map(trained_ids, with_ancestors(folder, source.base))):
                 np.save(unfinished / TRAINED, sorted(ids))
             if run_dir := checkpoint_info(folder).get("run_dir"):
                 (unfinished / CHECKPOINT_INFO).write_text(json.dumps({"run_dir": run_dir}))

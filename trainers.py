@@ -72,7 +72,8 @@ from leandpo.reference import (
 )
 from leandpo.runtime import reference_cache
 from leandpo.runtime.checkpoints import EXTRA, State, Writer, load_extra, save_extra, writing
-from leandpo.runtime.job import FROZEN, Job
+from leandpo.runtime.folders import FROZEN
+from leandpo.runtime.job import Job
 from leandpo.runtime.launch import catching_stop_signals
 from leandpo.runtime.log import Log, MetricMeans, by_example, describe_parameters, describe_run
 from leandpo.runtime.reference_cache import ReferenceCache

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import helpers
 import pytest
-from evaluating import evaluate
+from evaluating import evaluate, write_rows
 from helpers import Run, assert_same_run, weights_in
 from omegaconf import OmegaConf
 from resuming import assert_identical, cut_back
 from scripts import Script
-from stored_runs import RECORD, RELEASE, swap_five_rows, unpacked
+from stored_runs import RECORD, RELEASE, merged, swap_five_rows, unpacked
 
 import eval as eval_script
-from leandpo import devices, provenance
+from leandpo import devices, migrate, provenance
 from leandpo.errors import UserError
 from leandpo.runtime import reference_cache
 from repeat import prepare_repeat
@@ -178,6 +178,26 @@ def test_a_new_run_goes_on_from_a_released_one(name, second):
         child = helpers.run([*SECOND["runs"][name], f"resume_from={name}/step-8", "local_run_dir=child", "n_workers=1"])
         assert helpers.relative_error(child.weights(), Run(second / "unbroken" / name).weights()) < 1e-5
         shutil.rmtree(child.folder / "LATEST")
+
+
+def test_the_prompts_of_earlier_runs_are_left_out_though_a_released_run_recorded_only_its_own(
+    run, pairs, tmp_path, monkeypatch
+):
+    seen, new = Run(pairs).read("train.jsonl"), Run(pairs).read("test.jsonl")
+    first, other = run().folder, write_rows(tmp_path / "other.jsonl", new[:2])
+    with monkeypatch.context() as released:
+        released.setattr(migrate, "records_earlier_runs", lambda data: False)
+        second = run("adapter=lora", f"model.archive={first}/LATEST", f"datasets=[{other}]", "n_eval_examples=0").folder
+    (data := tmp_path / "data").mkdir()
+    write_rows(data / "train.jsonl", new[2:4]), write_rows(data / "test.jsonl", seen[:3] + new[:2] + new[4:])
+
+    def n_evaluated(model):
+        return len(run(f"model.archive={model}", f"datasets=[{data}]").read("by_example.jsonl")[0]["loss"])
+
+    assert n_evaluated(second / "LATEST") == 1
+    merged(second / "LATEST", tmp_path / "merged")
+    shutil.rmtree(first), shutil.rmtree(second)
+    assert n_evaluated(tmp_path / "merged") == 1
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from leandpo.evaluation.policies import Policy, open_policy
 from leandpo.evaluation.runs import Run, run_of
 from leandpo.migrate import has_earlier_rules, sides_from_data
 from leandpo.model.checkpoint_info import trained_ids
-from leandpo.runtime.folders import get_local_dir
+from leandpo.runtime.folders import get_local_dir, with_ancestors
 from leandpo.runtime.foreign_code import check_loader
 
 
@@ -81,17 +81,12 @@ class HeldOut:
     def unseen(self, prompts: list[Prompt], policies: Iterable[Policy]) -> list[Prompt]:
         """Without those that any of the models trained on, in its own run or in a run that led to it."""
         for policy in policies:
-            models, visited = list[Any]([policy.source.base, policy.folder]), set()
-            while models:
-                if not (model := models.pop()) or (folder := Path(model).expanduser().resolve()) in visited:
-                    continue
-                visited.add(folder)
-                if run := run_of(folder):
-                    models += [run.config.model.archive or run.config.model.name_or_path, run.config.resume_from]
+            for folder in with_ancestors(policy.source.base, policy.folder):
+                run = run_of(folder)
                 is_own = run and run.folder == policy.folder.resolve().parent  # an earlier run's data may be long gone
                 trained = self.sides(run)[1] if run and is_own else trained_ids(folder)
                 if n_seen := sum(prompt.id in trained for prompt in prompts):
-                    print(f"  {n_seen:,} prompts are left out, since they are in the training data of {model}")
+                    print(f"  {n_seen:,} prompts are left out, since they are in the training data of {folder}")
                     prompts = [prompt for prompt in prompts if prompt.id not in trained]
         return prompts
 

@@ -23,7 +23,7 @@ from leandpo.evaluation.runs import (
     read_results,
     samples_file,
 )
-from leandpo.model.checkpoint_info import read_progress
+from leandpo.model.checkpoint_info import FINAL, read_progress
 from leandpo.runtime.log import METRICS, SAMPLES, read_by_example
 from leandpo.runtime.settings import settings_of, without_places
 
@@ -176,10 +176,11 @@ class Group:
 
     @classmethod
     def of(cls, label: str, runs: list[Run], results: list[Result], best_of: int) -> "Group":
-        """Seeds are compared at the last point that they share, unless each stops where it has no more to gain."""
+        """Seeds are compared at the last point that they share, unless each stopped where it had no more to gain."""
         seeds = [curves_of(run, results, best_of) for run in runs]
         curves = averaged(label, seeds)
-        ends = list(map(last_of, seeds)) if any(map(stops_early, runs)) else [last_of(curves)] * len(runs)
+        have_stopped = any(map(stops_early, runs)) and all((run.folder / FINAL).exists() for run in runs)
+        ends = list(map(last_of, seeds)) if have_stopped else [last_of(curves)] * len(runs)
         finals = {}
         for name in seeds[0]:
             at_ends = [own[name][end] for own, end in zip(seeds, ends, strict=True) if end in own.get(name, {})]
@@ -232,7 +233,7 @@ def stops_early(run: Run) -> bool:
 def averaged(label: str, seeds: list[Curves]) -> Curves:
     points = [{(name, x) for name, curve in each.items() for x in curve} for each in seeds]
     if any(each != points[0] for each in points):
-        say(f"{label}: its seeds were not all measured at the same points, and only the shared ones are shown.")
+        say(f"{label}: its seeds were not all measured at the same points, and its curves have only the shared ones.")
     curves: Curves = {}
     for name, x in sorted(set.intersection(*points)):
         curves.setdefault(name, {})[x] = mean_of_seeds([each[name][x] for each in seeds])

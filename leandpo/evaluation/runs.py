@@ -15,7 +15,15 @@ from leandpo.checksums import stable_hash
 from leandpo.errors import UserError, refuse_if
 from leandpo.evaluation.intervals import MOST_UNUSABLE
 from leandpo.files import atomically, read_yaml
-from leandpo.model.checkpoint_info import BEST, FINAL, checkpoint_info, read_progress, step_folders
+from leandpo.model.checkpoint_info import (
+    BEST,
+    FINAL,
+    is_checkpoint,
+    model_folder,
+    read_progress,
+    run_dirs_of,
+    step_folders,
+)
 from leandpo.runtime.folders import read_config, with_paths_found
 from leandpo.runtime.log import METRICS
 
@@ -49,9 +57,8 @@ def find_runs(path: object, with_models: bool = False) -> list[Run]:
     """The run in a folder, the run of a checkpoint with only that checkpoint, or every run below a sweep's folder."""
     folder = Path(str(path)).expanduser()
     refuse_if(not folder.exists(), f"{path} does not exist: name a run, a checkpoint in it, or a sweep")
-    folder = folder.parent if folder.name == "policy.pt" else folder
-    if (run := open_run(folder.resolve().parent)) and checkpoint_info(folder):
-        return [replace(run, checkpoints={read_progress(folder).examples: folder.resolve()})]
+    if is_checkpoint(model := model_folder(folder)) and (run := open_run(model.parent)):
+        return [replace(run, checkpoints={read_progress(model).examples: model})]
     runs = [run for file in sorted(folder.rglob(METRICS)) if (run := open_run(file.parent))]
     for file in sorted(folder.rglob(MODEL_RECORD)) if with_models else []:
         refuse_if({"name", "identity"} - set(record := read_yaml(file)), f"{file} is damaged: evaluate the model anew")
@@ -62,10 +69,7 @@ def find_runs(path: object, with_models: bool = False) -> list[Run]:
 
 
 def run_of(model: Path) -> Run | None:
-    """The run that saved a model: the one that it lies in, or else the one that it names, as a copy does."""
-    model = model.expanduser().resolve()
-    folder = model.parent if model.name == "policy.pt" else model
-    return open_run(folder.parent) or open_run(Path(checkpoint_info(folder).get("run_dir") or folder.parent))
+    return next(filter(None, map(open_run, run_dirs_of(model_folder(model)))), None)
 
 
 def open_run(folder: Path) -> Run | None:

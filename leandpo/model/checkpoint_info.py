@@ -69,16 +69,29 @@ def checkpoint_info(folder: Path) -> dict[str, Any]:
     return migrate.checkpoint_info(read_json(file), folder.parent) if file.exists() else {}
 
 
-def trained_ids(model: Path) -> set[int]:
-    """Of a model's training prompts. A merged one has its own copy, and a checkpoint lies in its run or names it."""
-    folder = model.parent if model.name == "policy.pt" else model
+def is_checkpoint(folder: Path) -> bool:
+    """A merged model is none, though it names its run and may lie in it."""
+    return "progress" in checkpoint_info(folder)
+
+
+def model_folder(model: Any) -> Path:
+    path = Path(model).expanduser().resolve()
+    return path.parent if path.name == "policy.pt" else path
+
+
+def run_dirs_of(folder: Path) -> list[Path]:
+    """Where the run that saved a model may be: around it, or for a copy, at the place that it names."""
+    return list(dict.fromkeys([folder.parent, Path(checkpoint_info(folder).get("run_dir") or folder.parent)]))
+
+
+def trained_ids(folder: Path) -> set[int]:
+    """Of a model's training prompts. A merged one has its own copy, and any other has its run's."""
     if (folder / TRAINED).exists():
         return set(np.load(folder / TRAINED).tolist())
-    info = checkpoint_info(folder)
-    for run_dir in dict.fromkeys([folder.parent, Path(info.get("run_dir") or folder.parent)]):
+    for run_dir in run_dirs_of(folder):
         if sides := kept_prompts(run_dir):
             return sides[1]
-    if info:
+    if checkpoint_info(folder):
         print(f"{folder} has no run with a record of its prompts, so those that it trained on may be evaluated on.")
     return set()
 

@@ -218,6 +218,7 @@ def _under_adapter(adapter: Path, name: str | None, trust_remote_code: bool) -> 
 
 def _base_at(own: AdapterBase, adapter: Path, name: str | None, trust_remote_code: bool) -> Source:
     own = replace(own, **{key: as_earlier_end(getattr(own, key), own.fingerprint) for key in ("name", "archive")})
+    name = as_earlier_end(name, own.fingerprint)
     archive = own.archive if own.archive and Path(own.archive).exists() else None
     is_gone = archive != own.archive or (not archive and is_missing_folder(own.name or ""))
     if is_gone and (name is None or (own.archive and not own.fingerprint)):

@@ -47,6 +47,7 @@ from leandpo.model.checkpoint_info import (
     FORMAT_VERSION,
     LOSS_WEIGHTS,
     UNFINISHED,
+    WAS_FINAL,
     Progress as Progress,
     prunable_folders,
     read_progress,
@@ -143,7 +144,8 @@ class Writer:
         """Should this be cut off, the resumed run evaluates that checkpoint again."""
         best, own = self.job.run_dir / BEST, self.job.run_dir / progress.folder_name
         with atomically(best, best.with_name(f"{UNFINISHED}-{BEST}")) as unfinished:
-            shutil.copytree(own if own.exists() else str(self.job.checkpoint), unfinished)
+            source = own if own.exists() else str(self.job.checkpoint)
+            shutil.copytree(source, unfinished, ignore=shutil.ignore_patterns(WAS_FINAL))  # BEST is not there to stay
             if best.exists():
                 shutil.rmtree(best.rename(best.with_name(UNFINISHED)))
 

@@ -25,11 +25,13 @@ from leandpo.model.adapters import count_trained, has_adapter
 from leandpo.model.checkpoint_info import (
     BEST,
     CHECKPOINT_INFO,
+    model_folder,
     moved_along,
     newest_checkpoint,
     prunable_folders,
     read_progress,
     remove_unfinished,
+    run_dirs_of,
 )
 from leandpo.model.precision import Precision
 from leandpo.model.weights import as_earlier_end
@@ -40,6 +42,7 @@ from leandpo.runtime.log import LOGS, METRICS
 from leandpo.runtime.settings import PLACES, defaults_for, escaped, flatten, keep_warmup
 
 FORMAT_VERSION = 3
+FROZEN = "frozen model "  # before its name, among a run's fingerprints
 # What a run writes, replaces or deletes in its folder.
 WRITTEN = ["config.yaml", *LOGS, STARTS, console.FILE, OUTSIDE, DIFF, HELD_OUT, TRAINED, checksums.FILE]
 
@@ -149,9 +152,29 @@ def with_paths_found(config: DictConfig, run_dir: Path) -> Any:
     for key, value in flatten(OmegaConf.to_container(config, resolve=True)).items():
         if PLACES.fullmatch(key) and not key.endswith(".loader") and found(value) != value:
             OmegaConf.update(config, key, escaped(found(value)))
-    for key, kind in {"name_or_path": "start weights", "archive": "start weights", "reference": "reference"}.items():
-        config.model[key] = escaped(as_earlier_end(config.model[key], config.run_info.fingerprints.get(kind)))
+    kinds = dict.fromkeys(["model.name_or_path", "model.archive"], "start weights")
+    kinds |= {"model.reference": "reference", "online.reward_model": "reward model"}
+    kinds |= {f"model.frozen.{name}": FROZEN + name for name in config.model.get("frozen") or {}}
+    for key, kind in kinds.items():
+        if path := OmegaConf.select(config, key):
+            OmegaConf.update(config, key, escaped(as_earlier_end(path, config.run_info.fingerprints.get(kind))))
     return config
+
+
+def with_ancestors(*models: Any) -> list[Path]:
+    """The folders of these models, of those that their runs began from, and so on."""
+    folders, waiting = list[Path](), list(models)
+    while waiting:
+        if not (model := waiting.pop()) or (folder := model_folder(model)) in folders:
+            continue
+        folders.append(folder)
+        for run_dir in run_dirs_of(folder):
+            with suppress(OSError, UserError):  # a damaged run's weights are still of use
+                if (run_dir / METRICS).exists() and "run_info" in (stored := read_config(run_dir)):
+                    config = with_paths_found(stored, run_dir)
+                    waiting += [config.model.archive or config.model.name_or_path, config.resume_from]
+                    break
+    return folders
 
 
 # ---- How much a run's checkpoints will take, known before it starts

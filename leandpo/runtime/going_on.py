@@ -11,14 +11,7 @@ from leandpo.checksums import stable_hash
 from leandpo.data.prepared import PreparedData
 from leandpo.errors import CannotResume, UserError
 from leandpo.loss_config import build_loss
-from leandpo.model.checkpoint_info import (
-    CHECKPOINT_INFO,
-    FINAL,
-    WAS_FINAL,
-    check_whole,
-    newest_checkpoint,
-    read_progress,
-)
+from leandpo.model.checkpoint_info import FINAL, WAS_FINAL, check_whole, is_checkpoint, newest_checkpoint, read_progress
 from leandpo.optimizers import count_warmup
 from leandpo.reference import moves
 from leandpo.runtime.folders import read_config, with_paths_found
@@ -86,7 +79,7 @@ def inherit(config: DictConfig, saved: Any, run_dir: Path) -> Any:
 
 
 def _run_of(checkpoint: Path) -> DictConfig:
-    if not ((checkpoint / CHECKPOINT_INFO).exists() and (checkpoint.parent / "config.yaml").exists()):
+    if not (is_checkpoint(checkpoint) and (checkpoint.parent / "config.yaml").exists()):
         raise UserError(f"resume_from={checkpoint} is not a checkpoint in its run's folder, such as <run>/LATEST")
     return read_config(checkpoint.parent)
 

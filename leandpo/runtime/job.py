@@ -34,12 +34,11 @@ from leandpo.provenance import Code
 from leandpo.redaction import learn_secrets, redacted_tree
 from leandpo.reference import moves
 from leandpo.runtime.checks import Checked
-from leandpo.runtime.folders import FORMAT_VERSION, check_room
+from leandpo.runtime.folders import FORMAT_VERSION, FROZEN, check_room, with_ancestors
 from leandpo.runtime.going_on import lengthen, parent_checkpoint, start_from
 from leandpo.runtime.settings import escaped
 
 LIBRARIES = ("leandpo", "torch", "transformers", "datasets", "tokenizers", "peft", "bitsandbytes")
-FROZEN = "frozen model "  # before its name, among a run's fingerprints
 REWARD_FAILED = ".reward-failed-at-"  # and the examples seen: from there a run may go on with a mended function
 
 
@@ -223,10 +222,10 @@ def _record(config: DictConfig, saved: Any, data: PreparedData, checked: Checked
 
 
 def _trained_before(run_dir: Path, examples: int, models: list[Any]) -> set[int]:
-    """The ids of the prompts that the run has trained on, or at its start, the runs that saved these models."""
+    """The ids of the prompts that the run has trained on, or at its start, those that led to these models."""
     if examples and (own := kept_prompts(run_dir)):
         return own[1]
-    return set().union(*(trained_ids(Path(model)) for model in models if model))
+    return set().union(*map(trained_ids, with_ancestors(*models)))
 
 
 def _record_prompts(run_dir: Path, data: PreparedData, trained_before: set[int]) -> None:

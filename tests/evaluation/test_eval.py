@@ -210,6 +210,17 @@ def test_a_merged_model_knows_its_training_prompts_once_its_run_is_gone(is_ours,
     assert len(run(f"model.archive={model}", f"datasets=[{data}]").read("by_example.jsonl")[0]["loss"]) == 1
 
 
+def test_a_merged_model_inside_its_run_is_a_model_and_no_checkpoint(run):
+    folder = run("adapter=lora").folder
+    merged(folder / "LATEST", model := folder / "merged")
+    (row,) = evaluate(folder, LENGTH, f"against={model}", "last_only=true", "temperatures=[0]")
+    assert row["ties"] == row["n_prompts"] == 5
+    with pytest.raises(UserError, match="give model.name_or_path="):
+        evaluate(model)
+    with pytest.raises(UserError, match="is not a checkpoint"):
+        run("adapter=lora", f"resume_from={model}")
+
+
 def test_an_earlier_run_without_a_record_of_its_prompts_is_named(run, capsys):
     trained = run().folder
     second = run(f"model.archive={trained}/LATEST").folder

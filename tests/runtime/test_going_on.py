@@ -88,10 +88,14 @@ def test_the_runs_that_started_from_an_end_find_it_once_that_run_is_longer(run, 
     first = run("n_examples=7").folder
     start = f"model.name_or_path={first}/LATEST"
     adapter, full = run(*LORA, start).folder / "LATEST", run(start)
+    on_adapter = run(*LORA, start, f"model.archive={adapter}").folder
+    student = run(*ONLINE[:2], "loss=distill", f"+model.frozen.teacher={first}/LATEST", "n_examples=7").folder
     before = merged(adapter, tmp_path / "before")
     run(f"local_run_dir={first}")
     assert helpers.relative_error(merged(adapter, tmp_path / "after"), before) == 0
-    assert evaluate(adapter.parent, "include_start=true")[0]["kl"] == 0
+    for folder in (adapter.parent, on_adapter):
+        assert evaluate(folder, "include_start=true", "last_only=true")[0]["kl"] == 0
+    assert find_runs(student)[0].config.model.frozen.teacher == f"{first}/step-7"
     assert run("model.name_or_path=null", f"resume_from={full.folder}/LATEST", "n_epochs=2").weights()
 
 
@@ -278,8 +282,11 @@ def test_the_first_end_of_a_longer_run_costs_no_patience(every, first_end, run):
 
 def test_the_first_end_of_a_longer_run_may_stay_the_best(run):
     options = [*ADAM, "eval_every=100", "trainer._target_=test_going_on.Scripted", "early_stopping.metric=own/eval"]
-    longer = run(*options, "n_examples=12", f"local_run_dir={run(*options, 'n_examples=8').folder}")
+    folder = run(*options, "n_examples=8").folder
+    child = run(f"model.archive={folder}/LATEST").folder
+    longer = run(*options, "n_examples=12", f"local_run_dir={folder}")
     assert helpers.relative_error(longer.weights("BEST"), longer.weights("step-8")) == 0
+    assert find_runs(child)[0].config.model.archive == f"{folder}/step-8"  # as a later BEST replaces this one
 
 
 def test_under_another_loss_early_stopping_begins_again(run):
@@ -319,6 +326,15 @@ def test_in_the_report_seeds_that_stop_early_count_at_their_own_ends(run, tmp_pa
     assert row["Examples"] == "4 to 12" and float(row["KL"].split()[0]) == pytest.approx(sum(kls) / 2, abs=0.005)
     assert sum(kls) > 0.1 and "| dpo |" in (tmp_path / "report/samples.md").read_text()
     assert [x.mean for x, _ in drawn["loss_train"]["dpo"]] == [4]
+
+
+def test_a_seed_that_is_still_training_has_not_stopped_early(run, tmp_path):
+    options = [*ADAM, "early_stopping.metric=loss/eval", "early_stopping.patience=9"]
+    finished, unfinished = run(*options).folder, run(*options, "seed=1").folder
+    shutil.rmtree(unfinished / "LATEST")
+    early = [record for record in helpers.Run(unfinished).read() if record["counters/examples"] <= 8]
+    write_rows(unfinished / "metrics.jsonl", early)
+    assert table_of([finished, unfinished], tmp_path / "report")[0]["Examples"] == "8"
 
 
 def test_a_row_of_the_best_checkpoints(run, tmp_path):
