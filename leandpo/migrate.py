@@ -146,11 +146,6 @@ def shuffles_twice(data: PreparedData) -> bool:
     return data.rules < RULES_VERSION
 
 
-def records_earlier_runs(data: PreparedData) -> bool:
-    """Whether a run may add their ids to its own. `_find_prompts` knows an online run's old tokens by those."""
-    return data.rules == RULES_VERSION
-
-
 def sides_from_data(
     config: DictConfig, run_dir: Path, datasets: list[Splits], encoder: Encoder, cache_dir: Path
 ) -> tuple[list[Prompt], set[int]]:
@@ -199,7 +194,7 @@ def _find_prompts(
         read = tokenizer.decode(data.train[0].prompt)
         is_readable = any(word in read for word in transcript(prompts[0].text).split()[1:] or [""])
         if has_prompts and fits and is_readable and (prompts == in_order(prompts, config.seed)) == config.shuffle:
-            found.append(data)
+            found.append(replace(data, eval_ids=[json.loads(line)["id"] for line in lines[len(data.train) :]]))
     return found[0] if len(found) == 1 else None
 
 

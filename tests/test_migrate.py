@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import helpers
@@ -14,10 +15,10 @@ from helpers import Run, assert_same_run, weights_in
 from omegaconf import OmegaConf
 from resuming import assert_identical, cut_back
 from scripts import Script
-from stored_runs import RECORD, RELEASE, merged, swap_five_rows, unpacked
+from stored_runs import RECORD, RELEASE, merged, swap_five_rows, unpacked, without_own_ids
 
 import eval as eval_script
-from leandpo import devices, migrate, provenance
+from leandpo import devices, provenance
 from leandpo.errors import UserError
 from leandpo.runtime import reference_cache
 from repeat import prepare_repeat
@@ -180,14 +181,12 @@ def test_a_new_run_goes_on_from_a_released_one(name, second):
         shutil.rmtree(child.folder / "LATEST")
 
 
-def test_the_prompts_of_earlier_runs_are_left_out_though_a_released_run_recorded_only_its_own(
-    run, pairs, tmp_path, monkeypatch
-):
+def test_the_prompts_of_earlier_runs_are_left_out_though_a_released_run_recorded_only_its_own(run, pairs, tmp_path):
     seen, new = Run(pairs).read("train.jsonl"), Run(pairs).read("test.jsonl")
     first, other = run().folder, write_rows(tmp_path / "other.jsonl", new[:2])
-    with monkeypatch.context() as released:
-        released.setattr(migrate, "records_earlier_runs", lambda data: False)
-        second = run("adapter=lora", f"model.archive={first}/LATEST", f"datasets=[{other}]", "n_eval_examples=0").folder
+    with chdir(without_own_ids(first / "LATEST").parent):
+        second = run("adapter=lora", "model.archive=LATEST", f"datasets=[{other}]", "n_eval_examples=0").folder
+    without_own_ids(second / "LATEST")
     (data := tmp_path / "data").mkdir()
     write_rows(data / "train.jsonl", new[2:4]), write_rows(data / "test.jsonl", seen[:3] + new[:2] + new[4:])
 

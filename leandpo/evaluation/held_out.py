@@ -8,12 +8,12 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from leandpo.data.conversations import is_unmarked
-from leandpo.data.prompts import Prompt, Sides, in_order, kept_prompts, read_sides
+from leandpo.data.prompts import TRAINED, Prompt, Sides, in_order, kept_prompts, read_sides
 from leandpo.data.records import with_template
 from leandpo.data.splits import Split, Splits, dataset_names, dataset_options, find_splits
 from leandpo.errors import UserError
 from leandpo.evaluation.policies import Policy, open_policy
-from leandpo.evaluation.runs import Run, run_of
+from leandpo.evaluation.runs import Run, open_run
 from leandpo.migrate import has_earlier_rules, sides_from_data
 from leandpo.model.checkpoint_info import trained_ids
 from leandpo.runtime.folders import get_local_dir, with_ancestors
@@ -82,9 +82,9 @@ class HeldOut:
         """Without those that any of the models trained on, in its own run or in a run that led to it."""
         for policy in policies:
             for folder in with_ancestors(policy.source.base, policy.folder):
-                run = run_of(folder)
-                is_own = run and run.folder == policy.folder.resolve().parent  # an earlier run's data may be long gone
-                trained = self.sides(run)[1] if run and is_own else trained_ids(folder)
+                is_own = folder.parent == policy.folder.resolve().parent  # an earlier run's data may be long gone
+                run = open_run(folder.parent) if is_own and not (folder / TRAINED).exists() else None
+                trained = self.sides(run)[1] if run else trained_ids(folder)
                 if n_seen := sum(prompt.id in trained for prompt in prompts):
                     print(f"  {n_seen:,} prompts are left out, since they are in the training data of {folder}")
                     prompts = [prompt for prompt in prompts if prompt.id not in trained]

@@ -23,7 +23,7 @@ from leandpo.evaluation.runs import (
     read_results,
     samples_file,
 )
-from leandpo.model.checkpoint_info import FINAL, read_progress
+from leandpo.model.checkpoint_info import BEST, FINAL, read_progress
 from leandpo.runtime.log import METRICS, SAMPLES, read_by_example
 from leandpo.runtime.settings import settings_of, without_places
 
@@ -57,6 +57,7 @@ def say(line: str) -> None:
 
 def comparable_results(runs: list[Run], temperature: float | None) -> list[Result]:
     rows = [(run, row) for run in runs for row in read_results(run.folder) if is_current(run, row)]
+    rows = [(run, row) for run, row in rows if row["examples"] <= run.end]
     found = sorted({row["temperature"] for _, row in rows})
     if temperature is None:
         temperature = found[0] if len(found) == 1 else 1.0
@@ -147,7 +148,7 @@ def training_curves(run: Run) -> Curves:
     if run.checkpoints and file.stat().st_size < read_progress(run.last).log_sizes.get(METRICS, 0):
         say(f"WARNING: {file} is shorter than when {run.last.name} was saved, so its curves end early.")
     curves: Curves = defaultdict(dict)
-    for record in read_lines(file):
+    for record in (each for each in read_lines(file) if each["counters/examples"] <= run.end):
         columns = by_example.get(examples := record["counters/examples"], {})
         for name, mean in record.items():
             if not isinstance(mean, int | float):  # a fork may log text
@@ -179,7 +180,8 @@ class Group:
         """Seeds are compared at the last point that they share, unless each stopped where it had no more to gain."""
         seeds = [curves_of(run, results, best_of) for run in runs]
         curves = averaged(label, seeds)
-        have_stopped = any(map(stops_early, runs)) and all((run.folder / FINAL).exists() for run in runs)
+        have_ended = all(run.checkpoints and run.last.name in (FINAL, BEST) for run in runs)
+        have_stopped = have_ended and any(map(stops_early, runs))
         ends = list(map(last_of, seeds)) if have_stopped else [last_of(curves)] * len(runs)
         finals = {}
         for name in seeds[0]:
@@ -227,7 +229,7 @@ def make_groups(runs: list[Run], results: list[Result], renames: dict[str, str],
 
 
 def stops_early(run: Run) -> bool:
-    return bool(run.checkpoints and (run.config.early_stopping.metric or read_progress(run.last).ends_early))
+    return bool(run.config.early_stopping.metric or read_progress(run.last).ends_early)
 
 
 def averaged(label: str, seeds: list[Curves]) -> Curves:

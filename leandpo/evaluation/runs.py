@@ -1,6 +1,7 @@
 """Run folders as evaluation reads them, and the files that it writes there."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -41,6 +42,7 @@ class Run:
     config: DictConfig
     checkpoints: dict[int, Path]  # by examples seen, oldest first
     as_typed: DictConfig | None = None  # the config, before its paths were found
+    end: float = math.inf  # in examples seen, if the user named a checkpoint
 
     @property
     def last(self) -> Path:
@@ -58,8 +60,11 @@ def find_runs(path: object, with_models: bool = False) -> list[Run]:
     folder = Path(str(path)).expanduser()
     refuse_if(not folder.exists(), f"{path} does not exist: name a run, a checkpoint in it, or a sweep")
     if is_checkpoint(model := model_folder(folder)) and (run := open_run(model.parent)):
-        return [replace(run, checkpoints={read_progress(model).examples: model})]
-    runs = [run for file in sorted(folder.rglob(METRICS)) if (run := open_run(file.parent))]
+        examples = read_progress(model).examples
+        return [replace(run, checkpoints={examples: model}, end=examples)]
+    logs = [*folder.glob(f"*/{METRICS}"), *folder.rglob(METRICS)]  # rglob skips a run that is linked into the folder
+    run_dirs = {file.parent.resolve(): file.parent for file in logs}
+    runs = list(filter(None, map(open_run, sorted(run_dirs.values()))))
     for file in sorted(folder.rglob(MODEL_RECORD)) if with_models else []:
         refuse_if({"name", "identity"} - set(record := read_yaml(file)), f"{file} is damaged: evaluate the model anew")
         config = {"seed": 0, "loss": {"name": record.name}, "run_info": {"fingerprints": {"model": record.identity}}}

@@ -85,7 +85,7 @@ def run_dirs_of(folder: Path) -> list[Path]:
 
 
 def trained_ids(folder: Path) -> set[int]:
-    """Of a model's training prompts. A merged one has its own copy, and any other has its run's."""
+    """Of a model's training prompts: its own list, or if it has none, that of its run."""
     if (folder / TRAINED).exists():
         return set(np.load(folder / TRAINED).tolist())
     for run_dir in run_dirs_of(folder):

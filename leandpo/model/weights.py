@@ -1,5 +1,6 @@
 """Where a model's weights and tokenizer come from. Nothing here loads weights, so mistakes are found at once."""
 
+import glob
 import hashlib
 import os
 import pickle
@@ -236,9 +237,9 @@ def as_earlier_end(path: str | None, fingerprint: str | None) -> Any:
     run_dir, _, file = str(path).rpartition(f"/{FINAL}")
     if not (run_dir and fingerprint):
         return path
-    for mark in sorted(Path(run_dir).glob(f"*/{WAS_FINAL}")):
+    for mark in sorted(glob.glob(f"*/{WAS_FINAL}", root_dir=run_dir)):  # Path.glob fails on another user's folder
         with suppress(UserError):  # it is damaged, or lacks that file
-            if find_weights(end := f"{mark.parent}{file}", None, False).has_fingerprint(fingerprint):
+            if find_weights(end := f"{Path(run_dir, mark).parent}{file}", None, False).has_fingerprint(fingerprint):
                 return end
     return path
 

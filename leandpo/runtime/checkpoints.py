@@ -6,6 +6,7 @@ step-<examples>/, BEST/ or LATEST/
     resume/          the optimiser's and a fork's state, under names that no sharding changes
     loss.pt          the state dict of a loss that has parameters, for its author to read
     leandpo.json     the format's version, the run's progress, and what an adapter has to be put on
+    trained_ids.npy  hashes of the prompts of this run and of those that led to it
     checksums.json   of every other file
     policy.pt        in LATEST only: the weights again, as the DPO paper's code saves them
 """
@@ -34,6 +35,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from transformers import logging
 
 from leandpo import checksums, reward_model
+from leandpo.data.prompts import TRAINED
 from leandpo.errors import UserError
 from leandpo.files import atomically, flush, is_failed_write, publish
 from leandpo.logprobs import Scorer
@@ -124,6 +126,8 @@ class Writer:
         if list(self.loss.parameters()):
             with open(folder / LOSS_WEIGHTS, "wb") as file:  # so that a full disk is an OSError
                 torch.save(of_loss, file)
+        if self.job.trained_ids:
+            np.save(folder / TRAINED, self.job.trained_ids)
         self.write_card(folder, progress, {})
         self.write_info(folder, progress)
 

@@ -162,17 +162,18 @@ def with_paths_found(config: DictConfig, run_dir: Path) -> Any:
 
 
 def with_ancestors(*models: Any) -> list[Path]:
-    """The folders of these models, of those that their runs began from, and so on."""
-    folders, waiting = list[Path](), list(models)
+    """These models' folders, and for one with no list of all that it trained on, those that its run began from."""
+    folders, waiting = list[Path](), list(filter(None, models))
     while waiting:
-        if not (model := waiting.pop()) or (folder := model_folder(model)) in folders:
+        if (folder := model_folder(waiting.pop())) in folders or not os.access(folder.parent, os.X_OK):
             continue
         folders.append(folder)
-        for run_dir in run_dirs_of(folder):
+        for run_dir in [] if (folder / TRAINED).exists() else run_dirs_of(folder):
             with suppress(OSError, UserError):  # a damaged run's weights are still of use
                 if (run_dir / METRICS).exists() and "run_info" in (stored := read_config(run_dir)):
                     config = with_paths_found(stored, run_dir)
-                    waiting += [config.model.archive or config.model.name_or_path, config.resume_from]
+                    starts = filter(None, [config.model.archive or config.model.name_or_path, config.resume_from])
+                    waiting += [Path(config.run_info.get("cwd", ""), os.path.expanduser(each)) for each in starts]
                     break
     return folders
 

@@ -15,10 +15,10 @@ import numpy as np
 from omegaconf import DictConfig, OmegaConf, open_dict
 from transformers import PreTrainedTokenizerBase
 
-from leandpo import checksums, console, migrate, provenance
+from leandpo import checksums, console, provenance
 from leandpo.batching import Schedule, Start, is_online
 from leandpo.data.prepared import PROMPTS, PreparedData
-from leandpo.data.prompts import HELD_OUT, TRAINED, kept_prompts
+from leandpo.data.prompts import HELD_OUT, TRAINED
 from leandpo.errors import CannotResume, UserError, refuse_if
 from leandpo.files import atomically
 from leandpo.model.checkpoint_info import (
@@ -56,6 +56,7 @@ class Job:
     max_length: int  # the config's, or where that is null, the most that the models take
     checkpoint: Path | None  # to resume from
     base_identity: dict[str, str | None]  # what a checkpoint records of the weights under its adapter
+    trained_ids: list[int] | None = None  # of its prompts and its start's, which evaluation leaves out. None if unknown
 
     @property
     def is_new(self) -> bool:
@@ -98,11 +99,13 @@ def make_job(
         refuse_if(config.debug, f"debug=true saves nothing, so it cannot make {run_dir} longer")
         checkpoint = lengthen(config, saved, schedule, checkpoint)
         examples = read_progress(checkpoint).examples
-    trained_before = _trained_before(run_dir, examples, [policy.base, policy.adapter, parent_checkpoint(config)])
+    starts = [policy.base, policy.adapter, parent_checkpoint(config)]
+    models = [checkpoint] if checkpoint and (checkpoint / TRAINED).exists() else starts
+    trained_before = set().union(*map(trained_ids, with_ancestors(*models)))
     data = data.evaluated_without(trained_before)
     refuse_if(config.early_stopping.metric and not data.eval, "early_stopping.metric needs held-out examples")
     _record(config, parent or saved, data, checked, examples, start)
-    _record_prompts(run_dir, data, trained_before)
+    own_ids = _record_prompts(run_dir, data)
     checkpoint = checkpoint or parent_checkpoint(config)
 
     print(f"Run folder: {run_dir}")
@@ -126,6 +129,7 @@ def make_job(
         max_length=checked.max_length,
         checkpoint=checkpoint,
         base_identity=dict(run_dir=str(run_dir), base_fingerprint=base.fingerprint(), base_revision=base.revision()),
+        trained_ids=sorted(own_ids | trained_before) if own_ids else None,
     )
 
 
@@ -221,20 +225,12 @@ def _record(config: DictConfig, saved: Any, data: PreparedData, checked: Checked
     console.copy_to(run_dir)
 
 
-def _trained_before(run_dir: Path, examples: int, models: list[Any]) -> set[int]:
-    """The ids of the prompts that the run has trained on, or at its start, those that led to these models."""
-    if examples and (own := kept_prompts(run_dir)):
-        return own[1]
-    return set().union(*map(trained_ids, with_ancestors(*models)))
-
-
-def _record_prompts(run_dir: Path, data: PreparedData, trained_before: set[int]) -> None:
-    """Evaluation then needs neither the data, nor its loader, nor the runs that led to this one."""
+def _record_prompts(run_dir: Path, data: PreparedData) -> set[int]:
+    """Evaluation then needs neither the data nor its loader. Returns the ids of the training prompts, if known."""
     if not (data.entry and f"{PROMPTS}/{HELD_OUT}" in data.sums):
-        return
-    with atomically(run_dir / HELD_OUT) as unfinished:
-        shutil.copyfile(data.entry / PROMPTS / HELD_OUT, unfinished)
-    earlier = np.array(list(trained_before) if migrate.records_earlier_runs(data) else [], np.int64)
-    with atomically(run_dir / TRAINED) as unfinished, open(unfinished, "wb") as file:
-        np.save(file, np.union1d(np.load(data.entry / PROMPTS / TRAINED), earlier))
+        return set()
+    for name in (HELD_OUT, TRAINED):
+        with atomically(run_dir / name) as unfinished:
+            shutil.copyfile(data.entry / PROMPTS / name, unfinished)
     checksums.write(run_dir, checksums.of_files(run_dir, [HELD_OUT, TRAINED]))
+    return set(np.load(run_dir / TRAINED).tolist())

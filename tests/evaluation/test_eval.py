@@ -13,7 +13,7 @@ import torch
 from evaluating import evaluate, pairs_from, plain_scores, samples_of, save_classifier, tables_of, write_rows
 from helpers import Run, compose, plain_model, tiny_tokenizer
 from peft import LoraConfig, get_peft_model
-from stored_runs import merged, unpacked
+from stored_runs import merged, unpacked, without_own_ids
 from transformers import AutoModelForCausalLM
 
 import eval as eval_script
@@ -223,10 +223,26 @@ def test_a_merged_model_inside_its_run_is_a_model_and_no_checkpoint(run):
 
 def test_an_earlier_run_without_a_record_of_its_prompts_is_named(run, capsys):
     trained = run().folder
-    second = run(f"model.archive={trained}/LATEST").folder
     (trained / "held_out.jsonl").unlink()
-    evaluate(second, "last_only=true")
+    run(f"model.archive={without_own_ids(trained / 'LATEST')}", "n_examples=0")
     assert f"{trained}/LATEST has no run with a record of its prompts" in capsys.readouterr().out
+
+
+def test_a_copied_checkpoint_knows_its_training_prompts_when_other_runs_take_the_folders(run, tmp_path):
+    rows = [{"prompt": f"new {n}", "chosen": " a", "rejected": " b"} for n in range(3)]
+    data = [f"datasets=[{write_rows(tmp_path / f'{n}.jsonl', [row])}]" for n, row in enumerate(rows)]
+    first = run(data[0], "n_eval_examples=0").folder
+    second = run(data[1], "n_eval_examples=0", f"model.archive={first}/LATEST").folder
+    copy = shutil.copytree(second / "LATEST", tmp_path / "kept" / "copy")
+    for folder in (first, second):
+        shutil.rmtree(folder)
+        run(data[2], "n_eval_examples=0", f"local_run_dir={folder}")
+    evaluate_model(copy, every := write_rows(tmp_path / "every.jsonl", rows), tmp_path / "results")
+    assert asked(tmp_path / "results", 0) == ["new 2"]
+    (copy / "trained_ids.npy").write_bytes(b"")
+    for use in [lambda: evaluate_model(copy, every, tmp_path / "more"), lambda: run(f"model.archive={copy}")]:
+        with pytest.raises(UserError, match="trained_ids.npy is damaged"):
+            use()
 
 
 @pytest.mark.slow

@@ -116,7 +116,7 @@ def test_the_other_files_of_a_run_folder(damage, run, unbroken, tmp_path, capsys
         DAMAGE[damage](folder / name)
     assert evaluate(folder, "last_only=true")[0]["n_prompts"] == 5
     resumed = run(*SIX, cut)
-    assert capsys.readouterr().out.count("damaged") == 4 and not checksums.find_damage(folder)
+    assert capsys.readouterr().out.count("damaged") == 3 and not checksums.find_damage(folder)
     assert helpers.relative_error(resumed.weights(), unbroken.weights()) == 0
     assert set(resumed.series("loss/train")) < set(unbroken.series("loss/train"))
 

@@ -12,7 +12,7 @@ from evaluating import evaluate, write_rows
 from plain_training import TWO_ACCUMULATED
 from resuming import assert_identical, cut_back
 from scripts import Script
-from stored_runs import LORA, merged, table_of
+from stored_runs import LORA, merged, table_of, without_own_ids
 
 import trainers
 from leandpo.errors import UserError
@@ -111,6 +111,7 @@ def test_what_an_earlier_run_trained_on_is_never_evaluated_on(key, more, run, pa
     mixed, clean = (run(*options, f"datasets=[{tmp_path / name}]") for name in ("mixed", "clean"))
     assert mixed.read("by_example.jsonl") == clean.read("by_example.jsonl") != []
     (parent / "trained_ids.npy").unlink()
+    without_own_ids(parent / "LATEST")
     resumed = run(
         *options,
         f"datasets=[{tmp_path / 'mixed'}]",
@@ -331,7 +332,7 @@ def test_in_the_report_seeds_that_stop_early_count_at_their_own_ends(run, tmp_pa
 def test_a_seed_that_is_still_training_has_not_stopped_early(run, tmp_path):
     options = [*ADAM, "early_stopping.metric=loss/eval", "early_stopping.patience=9"]
     finished, unfinished = run(*options).folder, run(*options, "seed=1").folder
-    shutil.rmtree(unfinished / "LATEST")
+    shutil.rmtree(unfinished / "LATEST"), shutil.rmtree(unfinished / "BEST")
     early = [record for record in helpers.Run(unfinished).read() if record["counters/examples"] <= 8]
     write_rows(unfinished / "metrics.jsonl", early)
     assert table_of([finished, unfinished], tmp_path / "report")[0]["Examples"] == "8"
@@ -342,7 +343,14 @@ def test_a_row_of_the_best_checkpoints(run, tmp_path):
     folders = [run(*options, f"seed={seed}", f"eval_every={every}").folder for seed, every in enumerate([4, 12])]
     for folder in folders:
         evaluate(folder / "BEST")
-    assert table_of(folders, tmp_path / "report")[0]["Examples"] == "8 to 12"
+        evaluate(folder, "last_only=true")
+    best = [folder / "BEST" for folder in folders]
+    assert table_of(folders, tmp_path / "report")[0]["Examples"] == "12"
+    assert table_of(best, tmp_path / "report")[0]["Examples"] == "8 to 12"
+    (kept := tmp_path / "kept").mkdir()
+    for folder in folders:
+        (kept / folder.name).symlink_to(folder)
+    assert table_of([kept], tmp_path / "report") == table_of(folders, tmp_path / "report")
 
 
 def test_a_metric_that_no_evaluation_gives_is_refused(run):

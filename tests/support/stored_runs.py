@@ -12,6 +12,7 @@ from evaluating import write_rows
 from helpers import ROOT, Run
 
 import report as report_script
+from leandpo import checksums
 from merge import merge
 
 LORA = ["adapter=lora", "adapter.r=2"]
@@ -20,6 +21,13 @@ LORA = ["adapter=lora", "adapter.r=2"]
 def merged(adapter, output, base=None, **options):
     merge(str(adapter), output, base and str(base), torch.float32, False, **options)
     return helpers.weights_in(output)
+
+
+def without_own_ids(checkpoint):
+    """As released checkpoints are: only their run has a list, of its own prompts."""
+    (checkpoint / "trained_ids.npy").unlink()
+    checksums.write(checkpoint, checksums.of_files(checkpoint, checksums.files_in(checkpoint)))
+    return checkpoint
 
 
 def table_of(folders, output, **options):
