@@ -15,11 +15,17 @@ from leandpo.model.checkpoint_info import FINAL, WAS_FINAL, check_whole, is_chec
 from leandpo.optimizers import count_warmup
 from leandpo.reference import moves
 from leandpo.runtime.folders import read_config, with_paths_found
-from leandpo.runtime.settings import LENGTHS, OF_DATA, differing, escaped, keep_warmup, settings_of, without_places
+from leandpo.runtime.settings import (
+    LENGTHS,
+    OF_DATA,
+    OF_STATE,
+    differing,
+    escaped,
+    keep_warmup,
+    settings_of,
+    without_places,
+)
 
-# They decide which tensors a checkpoint holds.
-OF_STATE = ["optimizer", "optimizer_kwargs.momentum", "model.trainable", "model.policy_dtype", "adapter.name"]
-OF_STATE += [f"adapter.{key}" for key in ("r", "alpha", "target_modules", "train_embeddings")]
 INHERITED = ["name_or_path", "archive", "tokenizer_name_or_path"]  # of `model`
 INHERITED += ["chat_template", "chat_template_kwargs", "eos_token", "pad_token"]
 

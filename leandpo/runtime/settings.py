@@ -39,8 +39,12 @@ FREE = """
     dry_run check_precision allow_other_base n_preview_examples
 """.split()  # noqa: SIM905
 LENGTHS = ("n_epochs", "n_examples")  # which it may raise, if that leaves the learning rates so far as they were
+# These decide which examples a run has.
 OF_DATA = ["datasets", "sources", "max_length", "max_prompt_length", "max_responses", "score_turns", "n_eval_examples"]
-OF_DATA += ["loss.name"]  # they decide which examples a run has
+OF_DATA += ["loss.name"]
+# These decide which tensors a checkpoint holds, so not even resume_from may change them.
+OF_STATE = ["optimizer", "optimizer_kwargs.momentum", "model.trainable", "model.policy_dtype", "adapter.name"]
+OF_STATE += [f"adapter.{key}" for key in ("r", "alpha", "target_modules", "train_embeddings")]
 BUILT_IN_TRAINER = re.compile(r"(leandpo\.app\.)?trainers\.(Basic|FSDP|TensorParallel)Trainer")  # all give the same
 # Keys that say where to look. What is found there is known by its fingerprint.
 PLACES = re.compile(
