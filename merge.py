@@ -64,8 +64,9 @@ def merge(
             export.write(unfinished, model.state_dict(), head, reading)
             model_card.write_for_merged(folder, unfinished)
             # Evaluation leaves these prompts out, wherever the runs go.
-            if ids := set().union(*map(trained_ids, with_ancestors(folder, source.base))):
-                np.save(unfinished / TRAINED, sorted(ids))
+            lists = [trained_ids(each) for each in with_ancestors(folder, source.base)]
+            if any(lists) and None not in lists:
+                np.save(unfinished / TRAINED, sorted(set().union(*filter(None, lists))))
             if run_dir := checkpoint_info(folder).get("run_dir"):
                 (unfinished / CHECKPOINT_INFO).write_text(json.dumps({"run_dir": run_dir}))
             for file in list(unfinished.iterdir()):

@@ -31,7 +31,7 @@ def report(
     require("plots", "matplotlib")
     from leandpo.evaluation import plots
 
-    runs = list({run.folder.resolve(): run for each in folders for run in find_runs(each, with_models=True)}.values())
+    runs = list({run.path.resolve(): run for each in folders for run in find_runs(each, with_models=True)}.values())
     results = comparable_results(runs, temperature)
     groups = make_groups(runs, results, renames, ignore_code)
     made = [tables.results_table(groups, results)]
@@ -52,7 +52,8 @@ def report(
 
 def find_baseline(groups: list[Group], name: str) -> Group:
     """By its label, in which β may be spelt out, or by the folder of one of its runs."""
-    by_folder = {run.folder.resolve(): [group] for group in groups if group.best_of == 1 for run in group.runs}
+    rows = [(run, group) for group in groups if group.best_of == 1 for run in group.runs]
+    by_folder = {path.resolve(): [group] for run, group in rows for path in (run.folder, run.path)}
     named = [group for group in groups if name in (group.label, group.label.replace("β", "beta"))]
     if len(named := named or by_folder.get(Path(name).expanduser().resolve(), [])) != 1:
         labels = ", ".join(f"'{group.label}'" for group in groups)

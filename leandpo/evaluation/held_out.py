@@ -84,7 +84,7 @@ class HeldOut:
             for folder in with_ancestors(policy.source.base, policy.folder):
                 is_own = folder.parent == policy.folder.resolve().parent  # an earlier run's data may be long gone
                 run = open_run(folder.parent) if is_own and not (folder / TRAINED).exists() else None
-                trained = self.sides(run)[1] if run else trained_ids(folder)
+                trained = self.sides(run)[1] if run else trained_ids(folder) or set()
                 if n_seen := sum(prompt.id in trained for prompt in prompts):
                     print(f"  {n_seen:,} prompts are left out, since they are in the training data of {folder}")
                     prompts = [prompt for prompt in prompts if prompt.id not in trained]

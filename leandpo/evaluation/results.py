@@ -56,8 +56,7 @@ def say(line: str) -> None:
 
 
 def comparable_results(runs: list[Run], temperature: float | None) -> list[Result]:
-    rows = [(run, row) for run in runs for row in read_results(run.folder) if is_current(run, row)]
-    rows = [(run, row) for run, row in rows if row["examples"] <= run.end]
+    rows = [(run, row) for run in runs for row in rows_of(run)]
     found = sorted({row["temperature"] for _, row in rows})
     if temperature is None:
         temperature = found[0] if len(found) == 1 else 1.0
@@ -69,6 +68,13 @@ def comparable_results(runs: list[Run], temperature: float | None) -> list[Resul
             say(f"{run.folder} has not been evaluated at temperature {temperature:g}.")
     keep_one_basis([result for result in results if result.is_shown or "win_rate" in result.estimates])
     return results
+
+
+def rows_of(run: Run) -> list[Row]:
+    """Of a named checkpoint: its own, and the earlier ones that are on the same prompts."""
+    rows = [row for row in read_results(run.folder) if row["examples"] <= run.end and is_current(run, row)]
+    asked = {row.get("prompts_hash") for row in rows if run.end in (math.inf, row["examples"])}
+    return [row for row in rows if row.get("prompts_hash") in asked]
 
 
 def keep_one_basis(results: list[Result]) -> None:
@@ -221,7 +227,7 @@ def make_groups(runs: list[Run], results: list[Result], renames: dict[str, str],
         seeds.sort(key=lambda run: run.config.seed)
         for one, other in pairwise(seeds):
             if one.config.seed == other.config.seed:
-                raise UserError(f"{one.folder} and {other.folder} have the same settings and seed: leave one out")
+                raise UserError(f"{one.path} and {other.path} have the same settings and seed: leave one out")
         label = f"{label} ({seeds[0].folder})" if labels.count(label) > 1 else label
         for n in sorted({1, *(each.row["best_of"] for each in results if each.is_shown and each.run in seeds)}):
             groups.append(Group.of(label if n == 1 else f"{label}, best of {n}", seeds, results, n))

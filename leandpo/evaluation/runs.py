@@ -48,6 +48,11 @@ class Run:
     def last(self) -> Path:
         return self.checkpoints[max(self.checkpoints)]
 
+    @property
+    def path(self) -> Path:
+        """What the user named."""
+        return self.folder if self.end == math.inf else self.last
+
     def checkpoint_hash(self, examples: int) -> str | None:
         """A run that went back to an earlier checkpoint makes other ones under the same names."""
         files = checksums.read(self.checkpoints[examples]) if examples and examples in self.checkpoints else {}
@@ -62,10 +67,10 @@ def find_runs(path: object, with_models: bool = False) -> list[Run]:
     if is_checkpoint(model := model_folder(folder)) and (run := open_run(model.parent)):
         examples = read_progress(model).examples
         return [replace(run, checkpoints={examples: model}, end=examples)]
-    logs = [*folder.glob(f"*/{METRICS}"), *folder.rglob(METRICS)]  # rglob skips a run that is linked into the folder
-    run_dirs = {file.parent.resolve(): file.parent for file in logs}
+    roots = [*filter(Path.is_symlink, folder.glob("*")), folder]  # rglob does not follow links
+    run_dirs = {file.parent.resolve(): file.parent for root in roots for file in root.rglob(METRICS)}
     runs = list(filter(None, map(open_run, sorted(run_dirs.values()))))
-    for file in sorted(folder.rglob(MODEL_RECORD)) if with_models else []:
+    for file in sorted(file for root in roots for file in root.rglob(MODEL_RECORD)) if with_models else []:
         refuse_if({"name", "identity"} - set(record := read_yaml(file)), f"{file} is damaged: evaluate the model anew")
         config = {"seed": 0, "loss": {"name": record.name}, "run_info": {"fingerprints": {"model": record.identity}}}
         runs.append(Run(file.parent, OmegaConf.create(config), {}))

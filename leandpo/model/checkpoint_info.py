@@ -84,8 +84,8 @@ def run_dirs_of(folder: Path) -> list[Path]:
     return list(dict.fromkeys([folder.parent, Path(checkpoint_info(folder).get("run_dir") or folder.parent)]))
 
 
-def trained_ids(folder: Path) -> set[int]:
-    """Of a model's training prompts: its own list, or if it has none, that of its run."""
+def trained_ids(folder: Path) -> set[int] | None:
+    """Of a model's training prompts: its own list, or if it has none, that of its run. None if that is lost."""
     if (folder / TRAINED).exists():
         return set(np.load(folder / TRAINED).tolist())
     for run_dir in run_dirs_of(folder):
@@ -93,6 +93,7 @@ def trained_ids(folder: Path) -> set[int]:
             return sides[1]
     if checkpoint_info(folder):
         print(f"{folder} has no run with a record of its prompts, so those that it trained on may be evaluated on.")
+        return None
     return set()
 
 

@@ -56,7 +56,7 @@ class Job:
     max_length: int  # the config's, or where that is null, the most that the models take
     checkpoint: Path | None  # to resume from
     base_identity: dict[str, str | None]  # what a checkpoint records of the weights under its adapter
-    trained_ids: list[int] | None = None  # of its prompts and its start's, which evaluation leaves out. None if unknown
+    trained_ids: list[int] | None = None  # its own and its start's, for evaluation to leave out, if all are known
 
     @property
     def is_new(self) -> bool:
@@ -101,7 +101,8 @@ def make_job(
         examples = read_progress(checkpoint).examples
     starts = [policy.base, policy.adapter, parent_checkpoint(config)]
     models = [checkpoint] if checkpoint and (checkpoint / TRAINED).exists() else starts
-    trained_before = set().union(*map(trained_ids, with_ancestors(*models)))
+    earlier_ids = [trained_ids(folder) for folder in with_ancestors(*models)]
+    trained_before = set().union(*filter(None, earlier_ids))
     data = data.evaluated_without(trained_before)
     refuse_if(config.early_stopping.metric and not data.eval, "early_stopping.metric needs held-out examples")
     _record(config, parent or saved, data, checked, examples, start)
@@ -129,7 +130,7 @@ def make_job(
         max_length=checked.max_length,
         checkpoint=checkpoint,
         base_identity=dict(run_dir=str(run_dir), base_fingerprint=base.fingerprint(), base_revision=base.revision()),
-        trained_ids=sorted(own_ids | trained_before) if own_ids else None,
+        trained_ids=sorted(own_ids | trained_before) if own_ids and None not in earlier_ids else None,
     )
 
 

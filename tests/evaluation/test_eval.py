@@ -221,11 +221,20 @@ def test_a_merged_model_inside_its_run_is_a_model_and_no_checkpoint(run):
         run("adapter=lora", f"resume_from={model}")
 
 
-def test_an_earlier_run_without_a_record_of_its_prompts_is_named(run, capsys):
-    trained = run().folder
-    (trained / "held_out.jsonl").unlink()
-    run(f"model.archive={without_own_ids(trained / 'LATEST')}", "n_examples=0")
-    assert f"{trained}/LATEST has no run with a record of its prompts" in capsys.readouterr().out
+def test_an_earlier_run_without_a_record_of_its_prompts_is_named_until_it_has_one(run, pairs, tmp_path, capsys):
+    first, new = run().folder, Run(pairs).read("test.jsonl")
+    record = (first / "held_out.jsonl").rename(tmp_path / "record")
+    options = [f"datasets=[{write_rows(tmp_path / 'a.jsonl', new[:1])}]", "n_eval_examples=0", "adapter=lora"]
+    second = run(f"model.archive={without_own_ids(first / 'LATEST')}", *options).folder / "LATEST"
+    merged(second, tmp_path / "merged")
+    data = write_rows(tmp_path / "b.jsonl", Run(pairs).read("train.jsonl")[:3] + new)
+    for model in (second, tmp_path / "merged"):
+        capsys.readouterr()
+        assert evaluate_model(model, data, tmp_path / f"before_{model.name}")[0]["n_prompts"] == 7
+        assert f"{first}/LATEST has no run with a record of its prompts" in capsys.readouterr().out
+    record.rename(first / "held_out.jsonl")
+    for model in (second, tmp_path / "merged"):
+        assert evaluate_model(model, data, tmp_path / f"after_{model.name}")[0]["n_prompts"] == 4
 
 
 def test_a_copied_checkpoint_knows_its_training_prompts_when_other_runs_take_the_folders(run, tmp_path):

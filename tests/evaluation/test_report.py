@@ -81,6 +81,7 @@ def test_the_start_comes_first_seeds_are_averaged_and_differences_are_paired(swe
     assert [numbers(row["Δ Reward"]) for row in differences.values()] == [interval(start - a), interval(b - a)]
     assert (table["start"]["KL"], table["start"]["Accuracy"][:7], table[A]["Judged"]) == ("0.00", "0.500 ±", "5")
     assert tables_of(sweep, baseline=str(sweep / "a1"))[1] == differences
+    assert tables_of(*sweep.glob("*/LATEST"), baseline=str(sweep / "a1/LATEST"))[1] == differences
     ((kl, reward),) = drawn["frontier"][B]
     assert kl.by_seed == pytest.approx(saved(sweep, "b", "kl").mean(1)) and [reward.mean, reward.margin] == interval(b)
     rates = [(t, pytest.approx(saved(sweep, "b", "win", 15, t).mean())) for t in (0.0, 1.0)]

@@ -341,16 +341,23 @@ def test_a_seed_that_is_still_training_has_not_stopped_early(run, tmp_path):
 def test_a_row_of_the_best_checkpoints(run, tmp_path):
     options = [*ADAM, "trainer._target_=test_going_on.Scripted", "early_stopping.metric=own/eval", "n_examples=12"]
     folders = [run(*options, f"seed={seed}", f"eval_every={every}").folder for seed, every in enumerate([4, 12])]
-    for folder in folders:
-        evaluate(folder / "BEST")
-        evaluate(folder, "last_only=true")
-    best = [folder / "BEST" for folder in folders]
-    assert table_of(folders, tmp_path / "report")[0]["Examples"] == "12"
-    assert table_of(best, tmp_path / "report")[0]["Examples"] == "8 to 12"
-    (kept := tmp_path / "kept").mkdir()
-    for folder in folders:
-        (kept / folder.name).symlink_to(folder)
-    assert table_of([kept], tmp_path / "report") == table_of(folders, tmp_path / "report")
+    best, output = [folder / "BEST" for folder in folders], tmp_path / "report"
+    with pytest.raises(UserError, match="BEST and .*LATEST have the same settings and seed"):
+        table_of([best[0], folders[0] / "LATEST"], output)
+    evaluate(folders[0], "last_only=true", "include_start=true")
+    assert table_of(best[:1], output)[0]["Examples"] == "8"  # as training logged it, and not the evaluated start
+    other = write_rows(tmp_path / "other.jsonl", [{"prompt": f"new {n}"} for n in range(3)])
+    for checkpoint in best:
+        evaluate(checkpoint, f"datasets=[{other}]")
+    assert table_of(best, output)[0]["Examples"] == "8 to 12"
+
+
+def test_runs_and_sweeps_that_are_linked_into_a_folder_are_found_once(run, tmp_path):
+    (paper := tmp_path / "paper").mkdir()
+    alone, swept = run().folder, run(f"local_run_dir={tmp_path}/sweep/a").folder
+    for name, target in {"alone": alone, "again": alone, "sweep": swept.parent}.items():
+        (paper / name).symlink_to(target)
+    assert sorted(found.folder.resolve() for found in find_runs(paper)) == [alone, swept]
 
 
 def test_a_metric_that_no_evaluation_gives_is_refused(run):
