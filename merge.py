@@ -26,13 +26,12 @@ from leandpo.model.checkpoint_info import (
     UNFINISHED,
     AdapterBase,
     checkpoint_info,
-    trained_ids,
 )
 from leandpo.model.export import Export
 from leandpo.model.loading import load_merged
 from leandpo.model.weights import check_base, find_weights, has_tokenizer
 from leandpo.runtime import model_card
-from leandpo.runtime.folders import with_ancestors
+from leandpo.runtime.folders import all_trained_ids
 from utils import one_line_errors, parser_for
 
 
@@ -64,9 +63,9 @@ def merge(
             export.write(unfinished, model.state_dict(), head, reading)
             model_card.write_for_merged(folder, unfinished)
             # Evaluation leaves these prompts out, wherever the runs go.
-            lists = [trained_ids(each) for each in with_ancestors(folder, source.base)]
-            if any(lists) and None not in lists:
-                np.save(unfinished / TRAINED, sorted(set().union(*filter(None, lists))))
+            ids, are_all_known = all_trained_ids(folder, source.base)
+            if ids and are_all_known:
+                np.save(unfinished / TRAINED, sorted(ids))
             if run_dir := checkpoint_info(folder).get("run_dir"):
                 (unfinished / CHECKPOINT_INFO).write_text(json.dumps({"run_dir": run_dir}))
             for file in list(unfinished.iterdir()):

@@ -32,6 +32,7 @@ from leandpo.model.checkpoint_info import (
     read_progress,
     remove_unfinished,
     run_dirs_of,
+    trained_ids,
 )
 from leandpo.model.precision import Precision
 from leandpo.model.weights import as_earlier_end
@@ -176,6 +177,12 @@ def with_ancestors(*models: Any) -> list[Path]:
                     waiting += [Path(config.run_info.get("cwd", ""), os.path.expanduser(each)) for each in starts]
                     break
     return folders
+
+
+def all_trained_ids(*models: Any) -> tuple[set[int], bool]:
+    """Of these models and their ancestors, and whether all are known. If not, a stored list would hide the gap."""
+    lists = [trained_ids(folder) for folder in with_ancestors(*models)]
+    return set().union(*filter(None, lists)), None not in lists
 
 
 # ---- How much a run's checkpoints will take, known before it starts

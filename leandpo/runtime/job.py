@@ -27,14 +27,13 @@ from leandpo.model.checkpoint_info import (
     check_whole,
     newest_checkpoint,
     read_progress,
-    trained_ids,
 )
 from leandpo.model.weights import Source, check_base
 from leandpo.provenance import Code
 from leandpo.redaction import learn_secrets, redacted_tree
 from leandpo.reference import moves
 from leandpo.runtime.checks import Checked
-from leandpo.runtime.folders import FORMAT_VERSION, FROZEN, check_room, with_ancestors
+from leandpo.runtime.folders import FORMAT_VERSION, FROZEN, all_trained_ids, check_room
 from leandpo.runtime.going_on import lengthen, parent_checkpoint, start_from
 from leandpo.runtime.settings import escaped
 
@@ -101,8 +100,7 @@ def make_job(
         examples = read_progress(checkpoint).examples
     starts = [policy.base, policy.adapter, parent_checkpoint(config)]
     models = [checkpoint] if checkpoint and (checkpoint / TRAINED).exists() else starts
-    earlier_ids = [trained_ids(folder) for folder in with_ancestors(*models)]
-    trained_before = set().union(*filter(None, earlier_ids))
+    trained_before, are_all_known = all_trained_ids(*models)
     data = data.evaluated_without(trained_before)
     refuse_if(config.early_stopping.metric and not data.eval, "early_stopping.metric needs held-out examples")
     _record(config, parent or saved, data, checked, examples, start)
@@ -130,7 +128,7 @@ def make_job(
         max_length=checked.max_length,
         checkpoint=checkpoint,
         base_identity=dict(run_dir=str(run_dir), base_fingerprint=base.fingerprint(), base_revision=base.revision()),
-        trained_ids=sorted(own_ids | trained_before) if own_ids and None not in earlier_ids else None,
+        trained_ids=sorted(own_ids | trained_before) if own_ids and are_all_known else None,
     )
 
 

@@ -338,9 +338,20 @@ def test_a_seed_that_is_still_training_has_not_stopped_early(run, tmp_path):
     assert table_of([finished, unfinished], tmp_path / "report")[0]["Examples"] == "8"
 
 
-def test_a_row_of_the_best_checkpoints(run, tmp_path):
+@pytest.fixture
+def best_at_8_and_12(run):
     options = [*ADAM, "trainer._target_=test_going_on.Scripted", "early_stopping.metric=own/eval", "n_examples=12"]
-    folders = [run(*options, f"seed={seed}", f"eval_every={every}").folder for seed, every in enumerate([4, 12])]
+    return [run(*options, f"seed={seed}", f"eval_every={every}").folder for seed, every in enumerate([4, 12])]
+
+
+def test_a_row_of_the_best_checkpoints(best_at_8_and_12, tmp_path):
+    for folder in best_at_8_and_12:
+        evaluate(folder / "BEST")
+    assert table_of(best_at_8_and_12, tmp_path / "report")[0]["Examples"] == "8 to 12"
+
+
+def test_a_named_checkpoint_ends_its_row(best_at_8_and_12, tmp_path):
+    folders = best_at_8_and_12
     best, output = [folder / "BEST" for folder in folders], tmp_path / "report"
     with pytest.raises(UserError, match="BEST and .*LATEST have the same settings and seed"):
         table_of([best[0], folders[0] / "LATEST"], output)
